@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -83,6 +84,12 @@ def parse_bytes(name: str, size: float | str, least: int = 1) -> int:
     return whole_number(name, int(float(match[1]) * unit), least)
 
 
+def size_text(size: float) -> str:
+    """Spell a number of bytes, as in `57.2 MiB`."""
+    power = min(4, int(math.log2(max(1, size)) // 10))
+    return f"{size / 1024**power:,.1f} {' KMGT'[power]}iB" if power else f"{size:,.0f} B"
+
+
 def printable(text: str) -> str:
-    """Spell out control characters, so that a name from a user's file cannot steer a terminal."""
+    """Spell out whatever is not a visible character, so that a name from a user's file cannot steer a terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

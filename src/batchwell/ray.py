@@ -121,8 +121,9 @@ class _Actor:
 
 def _cancel(replies: Sequence[Any]) -> None:
     """Give up some calls. Ray would otherwise run them, or report that it retries them once their actors are killed."""
-    for reply in replies if ray.is_initialized() else ():
-        ray.cancel(reply)
+    if ray.is_initialized():
+        for reply in replies:
+            ray.cancel(reply)
 
 
 class _Receiver:

@@ -1,7 +1,8 @@
-"""Names the types of arrays that every layer uses, and views their bytes."""
+"""Names the types of arrays that every layer uses, and holds the small sums and views that all of them need."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias, overload
 
 import numpy as np
@@ -22,6 +23,22 @@ def ceil_div(dividend: Rows, divisor: int | Rows) -> Rows: ...
 def ceil_div(dividend: Any, divisor: Any) -> Any:
     """Divide whole numbers, and round up."""
     return -(-dividend // divisor)
+
+
+def offsets_of(lengths: Array | Sequence[int]) -> Rows:
+    """Return where each part starts when parts of these lengths lie end to end, and then where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
+@overload
+def part_at(offsets: Array | Sequence[int], places: int | np.integer[Any]) -> np.int64: ...
+@overload
+def part_at(offsets: Array | Sequence[int], places: Array) -> Rows: ...
+def part_at(offsets: Any, places: Any) -> Any:
+    """Return the number of the part that holds each place, given the rising `offsets` at which the parts start."""
+    return np.searchsorted(offsets, places, side="right") - 1
 
 
 def index_type(count: int) -> type[np.signedinteger[Any]]:

@@ -17,12 +17,11 @@ from batchwell.cli.arguments import CommandInput, SourceCommand
 from batchwell.cli.info import show_info
 from batchwell.cli.printing import say, say_json
 from batchwell.cli.reports import show_check, show_demo, show_timing
-from batchwell.errors import listing
+from batchwell.errors import listing, size_text
 from batchwell.io.atomic import atomic_file
 from batchwell.tools import checking
 from batchwell.tools import preview as previews
 from batchwell.tools.demo import run_demo
-from batchwell.tools.inspection import size_text
 from batchwell.tools.timing import time_loader
 from batchwell.tools.writing import check_destination, refuse_own_source, write
 

@@ -15,13 +15,13 @@ from batchwell.cli.reports import traffic_lines
 from batchwell.dataset.column import Storage
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import is_text
-from batchwell.errors import listing
+from batchwell.errors import listing, size_text
 from batchwell.formats.layout.refusal import Refusal, as_plain_data, as_python
 from batchwell.io.fetching import Traffic, counting
 from batchwell.io.urls import without_secrets
 from batchwell.tools.advice import about_problems, about_speed
 from batchwell.tools.batching_advice import about_batching
-from batchwell.tools.inspection import FieldFacts, SourceFacts, inspect, size_text
+from batchwell.tools.inspection import FieldFacts, SourceFacts, inspect
 
 _MOST_LINES = 40
 _STORAGE_KEYS = ("layout", "chunks", "filters", "fallback", "amplification", "in_memory")

@@ -16,6 +16,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from batchwell.errors import printable
+
 # A report is plain data, which --json prints and from which the text is made.
 Report = dict[str, Any]
 
@@ -23,16 +25,11 @@ _WIDEST_PROSE = 100
 MORE_IN_JSON = "--json lists them all"
 
 
-def _inert(text: str) -> str:
-    """Spell out line breaks, escapes, direction marks and whatever else is not a visible character."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
 def say(text: str = "", style: str = "", *, error: bool = False) -> None:
     """Print one line. It is never broken, so that paths and commands can be pasted."""
     stream = sys.stderr if error else sys.stdout
     encoding = stream.encoding or "ascii"
-    text = _inert(text).encode(encoding, "backslashreplace").decode(encoding)
+    text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
     if style:
         Console(file=stream, soft_wrap=True).print(Text(text, style))
     else:
@@ -49,14 +46,14 @@ def say_paragraph(text: str) -> None:
     """Print indented prose, wrapped between words if it goes to a terminal."""
     console = Console(file=sys.stdout)
     width = min(console.width, _WIDEST_PROSE) - 2 if console.is_terminal else sys.maxsize
-    for line in textwrap.wrap(_inert(text), max(20, width), break_long_words=False, break_on_hyphens=False):
+    for line in textwrap.wrap(printable(text), max(20, width), break_long_words=False, break_on_hyphens=False):
         say(f"  {line}")
 
 
 def say_table(rows: Iterable[Sequence[str]], header: Sequence[str] = (), most: int | None = None) -> None:
     """Print aligned columns. Unlike Rich's tables, it neither cuts nor wraps a name to fit the width."""
     rows = list(rows)
-    lines = [[_inert(cell) for cell in row] for row in ([header, *rows[:most]] if header else rows[:most])]
+    lines = [[printable(cell) for cell in row] for row in ([header, *rows[:most]] if header else rows[:most])]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for number, line in enumerate(lines):
         cells = [cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]

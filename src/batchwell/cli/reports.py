@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 
 from batchwell.cli.printing import MORE_IN_JSON, Report, say, say_heading, say_paragraph, say_table
-from batchwell.errors import listing
+from batchwell.errors import listing, size_text
 from batchwell.tools.checking import CheckReport
 from batchwell.tools.demo import Demo
-from batchwell.tools.inspection import size_text
 from batchwell.tools.timing import Timing
 
 _MOST_ERRORS = 100

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Bytes, DType, Rows, as_bytes, ceil_div, made_native
+from batchwell._native.arrays import Array, Bytes, DType, Rows, as_bytes, ceil_div, made_native, offsets_of
 from batchwell.codecs import chunk_tables as t
 from batchwell.codecs.filters import Codec, DamagedChunk, room_for
 from batchwell.errors import DataError
@@ -328,11 +328,11 @@ class ChunkGrid:
         first: ChunkGrid = grids[0]
         readers = [grid.reader for grid in grids]
         axis, step = first.row_axis, first.chunks[first.row_axis]
-        starts = np.cumsum([0, *(ceil_div(grid.shape[axis], step) for grid in grids)])
+        starts = offsets_of([ceil_div(grid.shape[axis], step) for grid in grids])
         table = np.concatenate([reader.table for reader in readers])
         counts = [len(reader.table) for reader in readers]
         table[:, t.KEY] += np.repeat(starts[:-1] * first._tiles, counts)
-        owners = np.repeat(np.cumsum([0, *(len(reader.files) for reader in readers[:-1])]), counts)
+        owners = np.repeat(offsets_of([len(reader.files) for reader in readers[:-1]]), counts)
         owners += np.concatenate(
             [reader.owners if len(reader.owners) else np.zeros(len(reader.table), int) for reader in readers]
         )

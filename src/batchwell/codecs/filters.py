@@ -54,7 +54,7 @@ def call_library(number: int, source: Bytes, target: Bytes, width: int = 0) -> i
     """
     try:
         if number in (GZIP, GZIP_FILE):
-            stream = zlib.decompressobj(zlib.MAX_WBITS + 16 * (number == GZIP_FILE))
+            stream = zlib.decompressobj(zlib.MAX_WBITS + (16 if number == GZIP_FILE else 0))
             decoded = np.frombuffer(stream.decompress(source.data, len(target)), np.uint8)
             target[: len(decoded)] = decoded
             return len(decoded) if stream.eof else -1

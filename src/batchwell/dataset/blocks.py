@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from batchwell._native.arrays import Rows
+from batchwell._native.arrays import Rows, offsets_of, part_at
 from batchwell._native.hashing import digest
 from batchwell._native.threads import core_share
 from batchwell.dataset.column import PLANNING_BYTES, Column, ranges_of
@@ -67,7 +67,7 @@ class Blocks:
 
     def holding(self, rows: Rows) -> Rows:
         """Return the block of each row."""
-        return self.run_blocks[np.searchsorted(self.run_edges, rows, side="right") - 1]
+        return self.run_blocks[part_at(self.run_edges, rows)]
 
     def digest(self) -> str:
         return digest(selection_digest(self.rows), self.edges)
@@ -85,7 +85,7 @@ def merge_pieces(edges: Rows, longest: int) -> Rows:
     """Drop edges, to join neighbouring pieces while they stay within `longest`."""
     kept = [0]
     while kept[-1] < len(edges) - 1:
-        reach = int(np.searchsorted(edges, edges[kept[-1]] + longest, side="right")) - 1
+        reach = int(part_at(edges, edges[kept[-1]] + longest))
         kept.append(max(reach, kept[-1] + 1))
     return edges[kept]
 
@@ -97,7 +97,7 @@ def in_runs(column: Column, name: str, stored: Blocks | None, run_rows: int) -> 
         runs = stored
     elif stored is not None:
         edges = merge_pieces(stored.edges, run_rows)
-        run_blocks = np.searchsorted(edges, stored.edges[stored.run_blocks], side="right") - 1
+        run_blocks = part_at(edges, stored.edges[stored.run_blocks])
         runs = Blocks(stored.rows, edges, stored.run_edges, run_blocks)
     elif isinstance(selection, range) and selection.step == 1:
         runs = Blocks.even(len(column), run_rows)
@@ -137,9 +137,7 @@ def numbered_blocks(length: int, numbers_of: Callable[[Rows], Rows | None]) -> B
     if len(first_runs) == len(run_blocks):
         return Blocks(range(length), run_edges, run_edges, run_blocks)
     by_row = np.repeat(run_blocks, np.diff(run_edges))
-    return Blocks(
-        np.argsort(by_row, kind="stable"), np.append(0, np.cumsum(np.bincount(by_row))), run_edges, run_blocks
-    )
+    return Blocks(np.argsort(by_row, kind="stable"), offsets_of(np.bincount(by_row)), run_edges, run_blocks)
 
 
 T = TypeVar("T")

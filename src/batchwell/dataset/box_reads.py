@@ -78,10 +78,11 @@ def read_strided(
     if not out.size:
         return made_native(out)
     depth, sizes = _spanned_axes(strides, shape, dtype.itemsize)
-    each, largest = math.prod(shape[:depth]), int(sizes.max())
-    has_gaps = largest * each > out[:1].nbytes
-    count = max(1, _SCRATCH_BYTES // (each * (_SPAN_BYTES + largest * has_gaps)))
-    scratch = context.empty((min(count, len(starts)) * each * largest * has_gaps,), np.uint8)
+    spans_per_box, largest = math.prod(shape[:depth]), int(sizes.max())
+    has_gaps = largest * spans_per_box > out[:1].nbytes
+    scratch_per_box = spans_per_box * largest if has_gaps else 0
+    count = max(1, _SCRATCH_BYTES // (spans_per_box * _SPAN_BYTES + scratch_per_box))
+    scratch = context.empty((min(count, len(starts)) * scratch_per_box,), np.uint8)
     if len(strides) == 1:
         strides, sizes = strides.repeat(len(starts), axis=0), sizes.repeat(len(starts))
     for first in range(0, len(starts), count):
@@ -90,9 +91,9 @@ def read_strided(
         for axis, length in enumerate(shape[:depth]):
             steps = strides[group, axis, None, None] * np.arange(length)
             offsets = (offsets[:, :, None] + steps).reshape(len(offsets), -1)
-        spans = scratch[: each * sizes[group].sum()] if has_gaps else target
-        span_owners = None if owners is None else owners[group].repeat(each)
-        files.read_ranges(offsets.ravel(), sizes[group].repeat(each), spans, context, span_owners)
+        spans = scratch[: spans_per_box * sizes[group].sum()] if has_gaps else target
+        span_owners = None if owners is None else owners[group].repeat(spans_per_box)
+        files.read_ranges(offsets.ravel(), sizes[group].repeat(spans_per_box), spans, context, span_owners)
         if len(spans) > len(target):
             _cut(spans, sizes[group], strides[group], shape, depth, dtype.itemsize, target)
         elif has_gaps:

@@ -380,8 +380,9 @@ class Wrapper(Column):
 
 def ranges_of(columns: Iterable[Column], rows: Rows) -> Iterator[Range]:
     """Yield the stored bytes that reading some rows of several columns takes."""
-    for column in columns if len(rows) else ():
-        yield from column.byte_ranges(rows)
+    if len(rows):
+        for column in columns:
+            yield from column.byte_ranges(rows)
 
 
 def read_decoded(column: Column, rows: Rows, context: ReadContext) -> Values:

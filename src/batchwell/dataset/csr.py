@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Array, DType, Rows
+from batchwell._native.arrays import Array, DType, Rows, offsets_of, part_at
 from batchwell._native.buffers import split_rows
 from batchwell.dataset.blocks import bad_rows, merge_pieces
 from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, too_large
@@ -101,20 +101,22 @@ class CsrMatrix:
 
     def blocks(self, rows: Rows) -> Rows | None:
         """Number the rows by the compressed chunks in which they start."""
-        for array in (self.values, self.indices) if self.offsets[-1] else ():
-            chunks = array.blocks(np.minimum(self.offsets[rows], self.offsets[-1] - 1))
-            if chunks is not None:
-                return chunks // max(1, min(_CHUNKS_IN_BLOCK, _MOST_BLOCK_ENTRIES // _chunk_length(array)))
+        if self.offsets[-1]:
+            for array in (self.values, self.indices):
+                chunks = array.blocks(np.minimum(self.offsets[rows], self.offsets[-1] - 1))
+                if chunks is not None:
+                    return chunks // max(1, min(_CHUNKS_IN_BLOCK, _MOST_BLOCK_ENTRIES // _chunk_length(array)))
         return None
 
     def byte_ranges(self, rows: Rows) -> Iterator[Range]:
         """Yield the stored bytes that reading the rows takes."""
         starts, counts = self.spans(rows)
-        for array in (self.values, self.indices) if counts.any() else ():
-            if array.stored_layout().has_blocks:
-                yield from array.byte_ranges(_in_each_chunk(array, starts, counts)[0])
-            else:
-                yield from RaggedColumn(array, self.offsets).ranges_of_spans(starts, counts)
+        if counts.any():
+            for array in (self.values, self.indices):
+                if array.stored_layout().has_blocks:
+                    yield from array.byte_ranges(_in_each_chunk(array, starts, counts)[0])
+                else:
+                    yield from RaggedColumn(array, self.offsets).ranges_of_spans(starts, counts)
 
     def unwritten_rows(self, rows: Rows) -> Array | None:
         """Mark the rows of which some entries have no stored chunk. Return None if there are none."""
@@ -151,7 +153,7 @@ class CsrReader:
         self._matrices, self._given_tables, self.dtype, self.width = matrices, tables, dtype, width
         self._values = _joined([matrix.values for matrix in matrices])
         self._indices = _joined([matrix.indices for matrix in matrices])
-        self._first_rows = np.cumsum([0, *map(len, matrices)], dtype=np.int64)
+        self._first_rows = offsets_of(list(map(len, matrices)))
         self._first_entries = starts_of([matrix.values for matrix in matrices])
         # Each matrix has one offset more than it has rows.
         self._offset_shifts = np.arange(len(matrices))
@@ -172,7 +174,7 @@ class CsrReader:
         )
 
     def _locate(self, row: int) -> str:
-        owner = int(np.searchsorted(self._first_rows, row, side="right")) - 1
+        owner = int(part_at(self._first_rows, row))
         return f"{self._matrices[owner].where}, row {row - self._first_rows[owner]}"
 
     def _spans(self, rows: Rows) -> tuple[Rows, Rows, Rows]:
@@ -236,7 +238,7 @@ class CsrReader:
         if (size := int(counts.max()) * self.dtype.itemsize) > MOST_SAMPLE_BYTES:
             raise too_large(self._locate(int(rows[counts.argmax()])), size)
         order = np.argsort(rows, kind="stable")
-        ends = np.append(0, np.cumsum(counts[order]))
+        ends = offsets_of(counts[order])
         # Empty rows count as one entry, so that every row has an edge of its own.
         ends += np.arange(len(ends))
         for places in np.split(order, np.searchsorted(ends, merge_pieces(ends, self._piece_entries))[1:-1]):
@@ -295,7 +297,7 @@ class CsrReader:
 
 def _row_of(entry: int, by_row: Rows, offsets: Rows) -> int:
     """Return what `by_row` has for the row that holds an entry."""
-    return int(by_row[np.searchsorted(offsets, entry, side="right") - 1])
+    return int(by_row[part_at(offsets, entry)])
 
 
 def _cut(buffer: Array, offsets: Rows) -> list[Array]:

@@ -346,7 +346,7 @@ class Dataset:
     def _to_measure(self, field: str, transforms: Stages) -> tuple[Column, Stages]:
         """Return a field's column, and the transforms that it has yet to go through."""
         if transforms is not None and field not in list(self._table.columns):
-            return Dataset._column(self.map(transforms), field), None
+            return table_of(self.map(transforms).select(field)).columns[field], None
         return self._column(field), transforms
 
     def cache(

@@ -23,6 +23,8 @@ PICTURE_KINDS, POINT_KINDS = ("image", "mask"), ("boxes", "keypoints")
 # Time is the first axis of these.
 TIMED_KINDS = ("audio", "video")
 KINDS = PICTURE_KINDS + POINT_KINDS + TIMED_KINDS
+# The ways to fill the steps past an end, other than with a number. They are those of `np.pad`.
+FILL_MODES = ("edge", "reflect", "wrap")
 # A field that is named by one of these words is a mask.
 MASK_WORDS = "(mask|seg|segmentation|trimap)s?|gt|ground_?truth"
 
@@ -56,6 +58,11 @@ def is_text(field: Field) -> bool:
     return field.dtype.kind == "U"
 
 
+def marks_name(name: object) -> str:
+    """Return the name of the field that marks the real steps of the field `name`."""
+    return f"{name}_valid"
+
+
 def check_points(name: object, field: Field) -> None:
     """Refuse boxes or keypoints whose samples are not rows of coordinates."""
     is_boxes = field.kind == "boxes"
@@ -80,6 +87,12 @@ def fits(shape: tuple[int, ...], field: Field) -> bool:
         len(shape) == len(field.shape)
         and all(size in (None, actual) for size, actual in zip(field.shape, shape, strict=True))
     )
+
+
+def can_hold(dtype: DType, number: object) -> bool:
+    """Tell whether a type keeps a number such as a fill. Floats may round it."""
+    with np.errstate(all="ignore"):
+        return dtype.kind in "fc" or (dtype.kind in "biu" and bool(np.array(number).astype(dtype) == number))
 
 
 def shared_shape(shapes: Iterable[tuple[int | None, ...]]) -> tuple[int | None, ...]:
@@ -177,7 +190,7 @@ def decoded(values: Values, field: Field, context: ReadContext) -> Values:
     return images if isinstance(images, np.ndarray) else stack(images, context)
 
 
-def sizes_of(samples: Collection[Any]) -> Iterator[int]:
+def bytes_of_each(samples: Collection[Any]) -> Iterator[int]:
     """Return `size_of` each sample, with no Python for each where all are text, arrays or encoded."""
     kinds = set(map(type, samples))
     if kinds == {str}:
@@ -196,5 +209,5 @@ def size_of(values: object) -> int:
     if isinstance(values, dict):
         values = list(values.values())
     if isinstance(values, list | tuple):
-        return sum(sizes_of(values))
+        return sum(bytes_of_each(values))
     return len(values) if isinstance(values, str | bytes) else 0

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Rows, Values
+from batchwell._native.arrays import Rows, Values, offsets_of, part_at
 from batchwell.dataset.column import Column, ComputedColumn
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.packing import CutDocuments, PackingPlan
@@ -139,7 +139,7 @@ class _Boxes(NamedTuple):
 
     def cut_at(self, edges: Rows) -> tuple[_Boxes, Rows]:
         """Cut the boxes where their rows cross `edges`. Return the pieces, and the part that each lies in."""
-        firsts = np.searchsorted(edges, self.lows[:, 0], side="right") - 1
+        firsts = part_at(edges, self.lows[:, 0])
         counts = np.searchsorted(edges, self.highs[:, 0]) - firsts
         pieces, parts = self.at(np.arange(len(counts)).repeat(counts)), rows_of_runs(firsts, counts)
         starts, stops = np.maximum(pieces.lows[:, 0], edges[parts]), np.minimum(pieces.highs[:, 0], edges[parts + 1])
@@ -248,7 +248,7 @@ class _Tracer:
             order, sorted_highs = np.lexsort((lows, labels)), highs[np.lexsort((highs, labels))]
             is_apart = (labels[order[1:]] != labels[order[:-1]]) | (lows[order[1:]] >= sorted_highs[:-1])
             labels = np.empty_like(order)
-            labels[order] = np.append(0, np.cumsum(is_apart))
+            labels[order] = offsets_of(is_apart)
         owners, lows, highs = boxes.at(order)
         self._pairs.append(np.array([owners[:-1][~is_apart], owners[1:][~is_apart]]))
         firsts = np.flatnonzero(np.append(True, is_apart))

@@ -95,8 +95,9 @@ class _Picked(Conversion):
         sources, out = self._picks.sources, context.empty((len(rows), len(self._picks.sources)), self.field.dtype)
         # Whole rows may be many times as large as the result, so a large read takes them in pieces, in stored order.
         order, step = np.argsort(rows), max(_PICKED_BYTES // max(1, self.base.fixed_bytes), self._block_rows)
-        for places in np.split(order, range(step, len(rows), step)) if self._picks.width else ():
-            out[places] = np.asarray(read_decoded(self.base, rows[places], context)).take(sources, -1)
+        if self._picks.width:
+            for places in np.split(order, range(step, len(rows), step)):
+                out[places] = np.asarray(read_decoded(self.base, rows[places], context)).take(sources, -1)
         out[..., sources == ABSENT] = 0
         return out
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, Rows, Values, offsets_of
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, ComputedColumn, Layout, Region, Storage
 from batchwell.dataset.field import TEXT, Field, pick, shared_shape
@@ -110,8 +110,7 @@ class TextColumn(Column):
     def __init__(self, texts: Iterable[str]) -> None:
         pieces = [text.encode("utf-8", "surrogateescape") for text in texts]
         self.data = b"".join(pieces)
-        self.edges = np.zeros(len(pieces) + 1, np.int64)
-        np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces)), out=self.edges[1:])
+        self.edges = offsets_of(np.fromiter(map(len, pieces), np.int64, len(pieces)))
 
     def __len__(self) -> int:
         return len(self.edges) - 1

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Rows, Values
+from batchwell._native.arrays import Rows, Values, offsets_of
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, ComputedColumn
 from batchwell.dataset.dataset import Dataset, table_of
@@ -152,7 +152,7 @@ class Mix:
             name: ConcatColumn([table.columns[name] for table in tables], column.field)
             for name, column in joined.columns.items()
         }
-        columns[SOURCE] = _SourceColumn(tuple(flat), np.cumsum([0, *map(len, tables)], dtype=np.int64))
+        columns[SOURCE] = _SourceColumn(tuple(flat), offsets_of(list(map(len, tables))))
         length = sum(sizes.values()) if length is None else whole_number("length", length, 1)
         self._parts = MixParts(tuple(flat), tables, phases, length, Table(columns))
 
@@ -181,7 +181,7 @@ def mix(
 ) -> Mix:
     """Return data for a Loader that draws from several datasets with the same fields. It adds the field `source`.
 
-    Each source is walked in a shuffle of its own, which goes on across epochs and starts anew only when the source
+    Each source comes in a shuffle of its own, which goes on across epochs and starts anew only when the source
     has ended. Any stretch of the order holds each source's share to within a few rows.
 
     Args:

@@ -13,8 +13,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, ceil_div, index_type
+from batchwell._native.arrays import Array, Rows, ceil_div, index_type, offsets_of, part_at
 from batchwell._native.hashing import derive_key, digest
+from batchwell._native.shuffles import permutation, shuffled_at
 from batchwell.dataset.blocks import Blocks, cut_pieces, merge_pieces
 from batchwell.dataset.rows import as_array, rows_of_runs
 from batchwell.io.context import ReadContext
@@ -30,13 +31,6 @@ _FITTED_TOGETHER = 1024
 _PLANNED_AT_ONCE = 1 << 18
 # A cut plan notes where at most this many documents start, and finds the others from their lengths.
 _MOST_MARKS = 1 << 24
-
-
-def _permutation(key: int, length: int) -> Rows:
-    from batchwell._native.random_kernels import shuffle
-
-    shuffle(key, items := np.arange(length, dtype=np.int64))
-    return items
 
 
 class DocumentOrder:
@@ -55,26 +49,21 @@ class DocumentOrder:
         if self._key is None:
             documents, edges = np.arange(count), blocks.run_edges
         else:
-            shuffled = _permutation(self._key, len(blocks))
-            documents, edges = blocks.rows_of(shuffled), np.append(0, np.cumsum(np.diff(blocks.edges)[shuffled]))
+            shuffled = permutation(self._key, len(blocks))
+            documents, edges = blocks.rows_of(shuffled), offsets_of(np.diff(blocks.edges)[shuffled])
         # The 1 keeps a block of empty documents apart from the next.
-        tokens = np.append(0, np.cumsum(np.add.reduceat(lengths(documents), edges[:-1]) + 1))
+        tokens = offsets_of(np.add.reduceat(lengths(documents), edges[:-1]) + 1)
         self.pool_edges = edges[np.searchsorted(tokens, merge_pieces(tokens, _POOL_TOKENS))]
         if self._key is not None:
             for start, stop in itertools.pairwise(self.pool_edges.tolist()):
-                documents[start:stop] = documents[start + _permutation(derive_key(self._key, start), stop - start)]
+                documents[start:stop] = documents[start + permutation(derive_key(self._key, start), stop - start)]
             self._listed = documents.astype(index_type(count))
 
     def at(self, positions: Rows) -> Rows:
         """Return the documents at some positions."""
         if self._listed is not None:
             return self._listed[positions].astype(np.int64)
-        if self._key is None:
-            return positions
-        from batchwell._native.random_kernels import shuffled_at
-
-        shuffled_at(self._key, self.count, positions, documents := np.empty(len(positions), np.int64))
-        return documents
+        return positions if self._key is None else shuffled_at(self._key, self.count, positions)
 
 
 class Pieces(NamedTuple):
@@ -113,7 +102,7 @@ class PackingPlan(ABC):
     def pools(self, rows: Rows) -> Rows | None:
         """Return the pool of blocks in which each row starts, or None if documents can be read alone."""
         edges = self.order.pool_edges
-        return None if edges is None else np.searchsorted(edges, self._first_positions(rows), side="right") - 1
+        return None if edges is None else part_at(edges, self._first_positions(rows))
 
     def _in_parts(self, edges: Rows) -> Iterator[Rows]:
         """Yield the positions between each two edges, and show the progress."""
@@ -142,14 +131,14 @@ class CutDocuments(PackingPlan):
         self.identity = digest("cut", length, overlap, self._marks)
 
     def _first_positions(self, rows: Rows) -> Rows:
-        return (np.searchsorted(self._marks, rows * self._length, side="right") - 1) * self._step
+        return (part_at(self._marks, rows * self._length)) * self._step
 
     def _pieces(self, rows: Rows) -> Pieces:
         row_starts, first_positions = rows * self._length, self._first_positions(rows)
         stops = np.minimum(np.searchsorted(self._marks, row_starts + self.width) * self._step, self.order.count)
         candidates = stops - first_positions
         documents = self.order.at(rows_of_runs(first_positions, candidates))
-        lengths, row_edges = self._lengths(documents), np.append(0, np.cumsum(candidates))
+        lengths, row_edges = self._lengths(documents), offsets_of(candidates)
         # Where each document starts, counted from the start of its row.
         starts = np.cumsum(lengths) - lengths
         starts += (self._marks[first_positions // self._step] - row_starts - starts[row_edges[:-1]]).repeat(candidates)
@@ -172,12 +161,12 @@ class WholeDocuments(PackingPlan):
         parts = []
         for positions in self._in_parts(merge_pieces(pools, _PLANNED_AT_ONCE)):
             documents = order.at(positions)
-            pool_numbers = np.searchsorted(pools, positions, side="right") - 1
+            pool_numbers = part_at(pools, positions)
             parts.append(self._fitted(documents, lengths(documents), pool_numbers, long))
         self._documents, self._chunks, self._counts, piece_counts, row_pools = map(
             np.concatenate, zip(*parts, strict=True)
         )
-        self._row_edges, self._row_positions = np.append(0, np.cumsum(piece_counts)), pools[row_pools]
+        self._row_edges, self._row_positions = offsets_of(piece_counts), pools[row_pools]
         self.row_count = len(piece_counts)
         self.identity = digest("whole", length, self._documents, self._counts, self._row_edges)
 
@@ -216,4 +205,4 @@ class WholeDocuments(PackingPlan):
         documents, chunks, counts = (
             values[pieces].astype(np.int64) for values in (self._documents, self._chunks, self._counts)
         )
-        return Pieces(documents, chunks * self.width, counts, np.append(0, np.cumsum(piece_counts)))
+        return Pieces(documents, chunks * self.width, counts, offsets_of(piece_counts))

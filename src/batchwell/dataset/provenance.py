@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows
+from batchwell._native.arrays import Array, Rows, part_at
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Wrapper, read_decoded
 from batchwell.dataset.field import Field
@@ -87,7 +87,7 @@ class _FileRows(Wrapper):
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Rows:
         places = np.asarray(self.base.read_rows(rows, context))
-        files = np.searchsorted(self._starts, places, side="right") - 1
+        files = part_at(self._starts, places)
         return places - self._starts[files] if self._file_numbers is None else self._file_numbers[files]
 
     def fingerprint(self) -> str:
@@ -137,7 +137,7 @@ def _trace(column: Column, rows: Rows, places: Rows) -> Iterator[tuple[Column, R
     base, selection = unwrap(column)
     rows = look_up(selection, rows)
     if isinstance(base, ConcatColumn):
-        for part, at in by_number(np.searchsorted(base.starts, rows, side="right") - 1):
+        for part, at in by_number(part_at(base.starts, rows)):
             yield from _trace(base.parts[part], rows[at] - base.starts[part], places[at])
     elif isinstance(base, WindowColumn):
         yield from _trace(base.column, base.index.places(rows)[0], places)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, Rows, Values, offsets_of
 from batchwell.io.context import ReadContext
 
 
@@ -24,9 +24,7 @@ class Ragged:
     @classmethod
     def of_lengths(cls, values: Array, lengths: Rows) -> Ragged:
         """Cut `values` into samples of these lengths."""
-        offsets = np.zeros(len(lengths) + 1, np.int64)
-        np.cumsum(lengths, out=offsets[1:])
-        return cls(values, offsets)
+        return cls(values, offsets_of(lengths))
 
     @classmethod
     def of_samples(cls, samples: Values, context: ReadContext) -> Ragged:

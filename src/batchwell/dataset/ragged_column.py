@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, Rows, Values, offsets_of, part_at
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import (
     MOST_SAMPLE_BYTES,
@@ -189,14 +189,14 @@ class _JoinedOffsets:
     """The offsets of several columns end to end, where they are too many to copy."""
 
     def __init__(self, parts: Sequence[Offsets], shifts: Rows) -> None:
-        self._parts, self._shifts, self._starts = parts, shifts, np.cumsum([0, *map(len, parts)])
+        self._parts, self._shifts, self._starts = parts, shifts, offsets_of(list(map(len, parts)))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def __getitem__(self, places: Rows, /) -> Rows:
         offsets = np.empty(len(places), np.int64)
-        for part, at in by_number(np.searchsorted(self._starts, places, side="right") - 1):
+        for part, at in by_number(part_at(self._starts, places)):
             offsets[at] = self._parts[part][places[at] - self._starts[part]] + self._shifts[part]
         return offsets
 
@@ -206,7 +206,7 @@ class _JoinedRagged(RaggedColumn):
 
     def __init__(self, parts: Sequence[RaggedColumn], field: Field) -> None:
         values, offsets = [part.base for part in parts], [part.offsets for part in parts]
-        self._parts, self.part_starts = parts, np.cumsum([0, *map(len, offsets)])
+        self._parts, self.part_starts = parts, offsets_of(list(map(len, offsets)))
         shifts = starts_of(values)[:-1]
         if all(isinstance(part, np.ndarray) for part in offsets):
             joined: Offsets = np.concatenate([part + shift for part, shift in zip(offsets, shifts, strict=True)])
@@ -215,7 +215,7 @@ class _JoinedRagged(RaggedColumn):
         super().__init__(shared_concat(values), joined, field)
 
     def locate(self, row: int) -> str:
-        part = int(np.searchsorted(self.part_starts, row, side="right")) - 1
+        part = int(part_at(self.part_starts, row))
         return self._parts[part].locate(row - int(self.part_starts[part]))
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from batchwell._native.arrays import Rows
+from batchwell._native.arrays import Rows, offsets_of, part_at
 from batchwell._native.hashing import digest
 
 # Runs that are shorter than this on average cost less as an array of rows.
@@ -18,7 +18,7 @@ class Runs:
     """Several runs of consecutive rows. Run `i` starts at the row `starts[i]`, and at the place `edges[i]`."""
 
     def __init__(self, starts: Rows, lengths: Rows) -> None:
-        self.starts, self.edges = starts, np.append(0, np.cumsum(lengths))
+        self.starts, self.edges = starts, offsets_of(lengths)
 
     def __len__(self) -> int:
         return int(self.edges[-1])
@@ -31,7 +31,7 @@ class Runs:
 
     def run_at(self, places: Rows) -> Rows:
         """Return the number of the run at each place."""
-        return np.searchsorted(self.edges, places, side="right") - 1
+        return part_at(self.edges, places)
 
     def between(self, start: int, stop: int) -> Selection:
         """Return the rows at the places from `start` to `stop`."""

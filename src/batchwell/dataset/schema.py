@@ -8,13 +8,13 @@ from typing import cast
 
 import numpy as np
 
-from batchwell._native.arrays import Array, DType, Rows, Values
+from batchwell._native.arrays import Array, DType, Rows, Values, part_at
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Read, Region, read_decoded
 from batchwell.dataset.field import LARGEST_EXACT_INTEGER, Field, summary
 from batchwell.dataset.matrices import is_sparse, leaves, with_leaves, with_same_columns
 from batchwell.dataset.sparse import SparseColumn
-from batchwell.dataset.views import Conversion, shared_concat, with_field, with_meaning
+from batchwell.dataset.views import Conversion, require_same_sample_rate, shared_concat, with_field, with_meaning
 from batchwell.errors import DataError, listing
 from batchwell.io.context import ReadContext
 
@@ -98,7 +98,7 @@ class _Relabelled(_Elementwise):
         places_of_0 = np.cumsum(counts + 1) - counts
 
         def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:
-            values, owners = np.asarray(codes.read(rows, context)), np.searchsorted(codes.starts, rows, "right") - 1
+            values, owners = np.asarray(codes.read(rows, context)), part_at(codes.starts, rows)
             if (is_unnamed := (values < BLANK) | (values >= counts[owners])).any():
                 raise _unnamed_code(codes, values, is_unnamed, rows)
             return np.asarray(labels[places_of_0[owners] + values])
@@ -229,10 +229,10 @@ def _require_same_meaning(name: str, columns: Sequence[Column], places: Sequence
         for aspect, value in column.meaning.items():
             earlier, elsewhere = first_seen.setdefault(aspect, (value, where))
             if value != earlier:
-                way_round = "unpack=False" if aspect == "units" else "along=0"
+                workaround = "unpack=False" if aspect == "units" else "along=0"
                 raise DataError(
                     f"{where}: the {aspect} of {name!r} are {value}, but {earlier} in {elsewhere}. Make them agree or, "
-                    f"to take the stored values regardless, pass {way_round}."
+                    f"to take the stored values regardless, pass {workaround}."
                 )
 
 
@@ -246,17 +246,6 @@ def _require_same_pixels(name: str, columns: Sequence[Column], places: Sequence[
         if field.kind != "mask" and (is_decoded_apart or is_scaled_apart):
             fix = "Save the images alike, or pass mode='RGB' or mode='L'" if are_files else "Save them with one type"
             raise DataError(f"{where}: {name!r} is {summary(field)}, but {summary(first)} in {places[0]}. {fix}.")
-
-
-def _require_same_sample_rate(name: str, columns: Sequence[Column], places: Sequence[str]) -> None:
-    first = columns[0].field
-    for column, where in zip(columns, places, strict=True):
-        field = column.field
-        if field.kind == first.kind == "audio" and field.rate and first.rate and field.rate != first.rate:
-            raise DataError(
-                f"{where}: {name!r} has {field.rate:,g} samples a second, but {first.rate:,g} in {places[0]}. To give "
-                f"them one rate, open both with sample_rate={first.rate:g}."
-            )
 
 
 def _widened(column: Column, dtype: DType) -> Column:
@@ -285,7 +274,10 @@ def settled(name: str, columns: Sequence[Column], places: Sequence[str]) -> list
     columns = with_same_columns(name, _with_shared_classes(name, columns, places), places)
     _require_same_meaning(name, columns, places)
     _require_same_pixels(name, columns, places)
-    _require_same_sample_rate(name, columns, places)
+    for column, where in zip(columns, places, strict=True):
+        # Parts that are not joined may differ in whether their rate is known.
+        if column.field.rate and columns[0].field.rate and column.field.kind == columns[0].field.kind:
+            require_same_sample_rate(name, columns[0].field, column.field, where)
     if len({column.field.dtype for column in columns}) == 1 or not all(map(_can_widen, columns)):
         return columns
     dtype = _common_type([column.field for column in columns])

@@ -15,7 +15,7 @@ from batchwell._native.arrays import Array, Rows, as_bytes
 from batchwell._native.hashing import digest
 from batchwell.dataset.blocks import Blocks, blocks_of, in_runs
 from batchwell.dataset.column import OPAQUE, Column, ComputedColumn, Layout, Wrapper
-from batchwell.dataset.field import Field, is_text, summary
+from batchwell.dataset.field import Field, can_hold, is_text, summary
 from batchwell.dataset.lineage import Sequences
 from batchwell.dataset.packing import CutDocuments, DocumentOrder, Long, PackingPlan, WholeDocuments
 from batchwell.dataset.ragged_reader import RaggedReader
@@ -130,12 +130,11 @@ def _fill_of(name: str, field: Field, given: float | Mapping[str, float]) -> flo
     fill = given.get(name, 0) if isinstance(given, Mapping) else given
     if not isinstance(fill, Number | np.bool_):
         raise TypeError(f"fill must be a number, or a mapping of field to number, not {given!r:.60}.")
-    with np.errstate(all="ignore"):
-        if field.dtype.kind not in "fc" and np.array(fill).astype(field.dtype) != fill:
-            raise ValueError(
-                f"{name!r} is {field.dtype}, which cannot hold fill={fill}. Give it a wider type first, as in "
-                f"map({{{name!r}: [T.Cast('int32')]}}), or give each field its own fill."
-            )
+    if not can_hold(field.dtype, fill):
+        raise ValueError(
+            f"{name!r} is {field.dtype}, which cannot hold fill={fill}. Give it a wider type first, as in "
+            f"map({{{name!r}: [T.Cast('int32')]}}), or give each field its own fill."
+        )
     return fill
 
 
@@ -193,9 +192,10 @@ def sequences(
     if not isinstance(names, Sequence) or not names:
         raise TypeError(f"fields must be a field's name or a list of names, not {fields!r:.60}.")
     columns = {name: _documents(table, name) for name in names}
-    for name in fill if isinstance(fill, Mapping) else ():
-        if name not in columns:
-            raise ValueError(unknown("field in fill:", name, columns))
+    if isinstance(fill, Mapping):
+        for name in fill:
+            if name not in columns:
+                raise ValueError(unknown("field in fill:", name, columns))
     fills = {name: _fill_of(name, column.field, fill) for name, column in columns.items()}
     if not len(table):
         raise DataError(f"{where}: there are no documents to pack.")

@@ -8,7 +8,7 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, as_bytes, ceil_div
+from batchwell._native.arrays import Array, Rows, as_bytes, ceil_div, offsets_of, part_at
 from batchwell._native.buffers import STREAMED_BYTES
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.blocks import blocks_of, scan
@@ -85,7 +85,7 @@ class Tiling:
         self.item = item_bytes(column, len(cell))
         self._dtype, self._rest = column.field.dtype, cast("tuple[int, ...]", column.field.shape[len(cell) :])
         counts = np.broadcast_to(ceil_div(sizes, self.cell).prod(axis=1), len(row_edges) - 1)
-        self.first_tiles = np.concatenate([[0], np.cumsum(counts)])
+        self.first_tiles = offsets_of(counts)
 
     @classmethod
     def as_stored(cls, column: Column, depth: int, least_bytes: int = 0) -> Tiling:
@@ -117,7 +117,7 @@ class Tiling:
 
     def boxes(self, tiles: Rows) -> tuple[Rows, Rows]:
         """Return the corner and the shape of each tile, rows first."""
-        blocks = np.searchsorted(self.first_tiles, tiles, side="right") - 1
+        blocks = part_at(self.first_tiles, tiles)
         sizes, rest = self.sizes[np.minimum(blocks, len(self.sizes) - 1)], tiles - self.first_tiles[blocks]
         corners = np.empty_like(sizes)
         for axis in reversed(range(len(self.cell))):

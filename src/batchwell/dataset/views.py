@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values, ceil_div
+from batchwell._native.arrays import Array, Rows, Values, ceil_div, offsets_of, part_at
 from batchwell._native.buffers import scatter, split_rows
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Layout, Read, ReadRuns, Region, Storage, Wrapper
@@ -40,7 +40,7 @@ _LONG_RUN = 256
 
 def starts_of(parts: Sequence[Column]) -> Rows:
     """Return the row at which each part starts when they are laid end to end, and then their total."""
-    return np.cumsum([0, *map(len, parts)], dtype=np.int64)
+    return offsets_of(list(map(len, parts)))
 
 
 class RowView(Wrapper):
@@ -280,12 +280,12 @@ class ConcatColumn(Column):
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
         reads, of_part, shifts = self._readers
+        if len(reads) == 1:
+            return reads[0](rows, context, region)
         field = self.field
         if region is not None:
             field = dataclasses.replace(field, shape=region.shape + field.shape[len(region.shape) :])
         shape = fixed_shape(field)
-        if len(reads) == 1:
-            return reads[0](rows, context, region)
         parts, shifted_rows = split_rows(self.starts, rows, shifts)
         groups = list(by_number(of_part[parts]))
         pieces = ((at, reads[number](shifted_rows[at], context, region and region.at(at))) for number, at in groups)
@@ -307,7 +307,7 @@ class ConcatColumn(Column):
         return self.parts[0].merge_runs(self.parts) if len(keys) == 1 and None not in keys else None
 
     def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
-        parts = np.searchsorted(self.starts[:-1], starts, side="right") - 1
+        parts = part_at(self.starts[:-1], starts)
         is_crossing = starts + counts > self.starts[parts + 1]
         if region is None and self._read_merged_runs and not is_crossing.any():
             # An empty run may start after the last row.
@@ -340,7 +340,7 @@ class ConcatColumn(Column):
 
     def blocks(self, rows: Rows) -> Rows | None:
         # Loaders ask this as they are made, before any kernel need be loaded.
-        parts = np.searchsorted(self.starts, rows, side="right") - 1
+        parts = part_at(self.starts, rows)
         numbers, grouped = rows - self.starts[parts], False
         for part, places in by_number(parts):
             part_blocks = self.parts[part].blocks(numbers[places])
@@ -349,11 +349,11 @@ class ConcatColumn(Column):
         return numbers * len(self.parts) + parts if grouped else None
 
     def byte_ranges(self, rows: Rows) -> Iterator[Range]:
-        for part, places in by_number(np.searchsorted(self.starts, rows, side="right") - 1):
+        for part, places in by_number(part_at(self.starts, rows)):
             yield from self.parts[part].byte_ranges(rows[places] - self.starts[part])
 
     def unwritten_rows(self, rows: Rows) -> Array | None:
-        parts, marks = np.searchsorted(self.starts, rows, side="right") - 1, np.zeros(len(rows), bool)
+        parts, marks = part_at(self.starts, rows), np.zeros(len(rows), bool)
         for part, places in by_number(parts):
             if (part_marks := self.parts[part].unwritten_rows(rows[places] - self.starts[part])) is not None:
                 marks[places] = part_marks
@@ -381,7 +381,7 @@ class ConcatColumn(Column):
         return (path for part in self.parts for path in part.files_read())
 
     def locate(self, row: int) -> str:
-        part = int(np.searchsorted(self.starts, row, side="right")) - 1
+        part = int(part_at(self.starts, row))
         return self.parts[part].locate(row - int(self.starts[part]))
 
     def close(self) -> None:
@@ -399,6 +399,15 @@ def shared_concat(parts: Sequence[Column]) -> ConcatColumn:
     return _concats.setdefault(tuple(map(id, parts)), ConcatColumn(parts, field))
 
 
+def require_same_sample_rate(name: str, first: Field, second: Field, where: str) -> None:
+    """Raise DataError if either field holds sounds, and the second, which is at `where`, has another rate."""
+    if first.rate != second.rate and "audio" in (first.kind, second.kind):
+        raise DataError(
+            f"{where}: the field {name!r} is {summary(second)}, but {summary(first)} before. Open each with the same "
+            f"sample_rate={first.rate or second.rate:g}."
+        )
+
+
 def _shared_field(name: str, first: Field, second: Field, where: str) -> Field:
     """Return the field that describes the samples of both."""
     problem = None
@@ -406,10 +415,9 @@ def _shared_field(name: str, first: Field, second: Field, where: str) -> Field:
         problem = f"is {summary(second)}, but {summary(first)} before. Leave it out with fields= or select()"
     elif len({first.axes, second.axes} - {None}) > 1 or len({first.kind, second.kind} - {None}) > 1:
         problem = f"is {summary(second)}, but {summary(first)} before. Open each with the same axes= and kinds="
-    elif first.rate != second.rate and "audio" in (first.kind, second.kind):
-        problem = f"is {summary(second)}, but {summary(first)} before. Open each with the same sample_rate="
     if problem:
         raise DataError(f"{where}: the field {name!r} {problem}.")
+    require_same_sample_rate(name, first, second, where)
     shape = shared_shape([first.shape, second.shape])
     orders = {first.flip_idx, second.flip_idx} - {None}
     flip_idx = () if len(orders) > 1 else next(iter(orders), None)

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from batchwell._native.arrays import Rows
+from batchwell._native.arrays import Rows, offsets_of, part_at
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field, summary
@@ -228,7 +228,7 @@ class WindowIndex:
             self.counts[spans < 0] = 1
             self.lasts = np.where(spans < 0, self.firsts - -spans // 2, self.lasts)
         self.counts[np.minimum.reduce(list(self.sizes.values())) == 0] = 0
-        self.starts = np.concatenate([[0], np.cumsum(self.counts.prod(axis=1))])
+        self.starts = offsets_of(self.counts.prod(axis=1))
         self._require_windows(column, {name: sizes for (name, _), sizes in reversed(self.sizes.items())})
 
     def _require_windows(self, column: Column, lengths: Mapping[str, Rows]) -> None:
@@ -253,7 +253,7 @@ class WindowIndex:
 
     def places(self, windows: Rows) -> tuple[Rows, Rows]:
         """Return each window's episode, and the number of its anchor on each axis."""
-        episodes = np.searchsorted(self.starts, windows, side="right") - 1
+        episodes = part_at(self.starts, windows)
         rest, places = windows - self.starts[episodes], np.empty((len(windows), len(self.firsts)), np.int64)
         for axis in range(len(self.firsts) - 1, 0, -1):
             rest, places[:, axis] = np.divmod(rest, self.counts[episodes, axis])

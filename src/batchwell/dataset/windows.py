@@ -15,7 +15,7 @@ from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, ComputedColumn, Region, Storage
 from batchwell.dataset.episodes import axes_with_steps, flat_steps
-from batchwell.dataset.field import Field, fixed_shape, is_text, summary
+from batchwell.dataset.field import FILL_MODES, Field, can_hold, fixed_shape, is_text, marks_name, summary
 from batchwell.dataset.lineage import Windows
 from batchwell.dataset.memory import IndexColumn
 from batchwell.dataset.ragged_column import as_sequence
@@ -29,7 +29,6 @@ from batchwell.io.context import ReadContext
 from batchwell.io.store import Range
 
 Fill: TypeAlias = str | float
-_MODES = ("edge", "reflect", "wrap")
 # Where some windows of a batch hang over an end, all are read step by step if their steps are this few or this large.
 _FEW_STEPS, _LARGE_STEP_BYTES = 32, 1024
 _INT64 = np.dtype(np.int64)
@@ -266,7 +265,7 @@ class WindowColumn(_OfWindows):
         out, places = self._boxes(episodes, corners, shape, context), firsts + np.arange(count)
         shown = _folded(places, sizes, self._fill)
         padded = out.reshape(-1, *out.shape[2:]).take(shown - slid + hanging[:, None] * count, axis=0)
-        if self._fill not in _MODES:
+        if self._fill not in FILL_MODES:
             padded[places != shown] = self._fill
         out[hanging] = padded
         return out
@@ -278,7 +277,7 @@ class WindowColumn(_OfWindows):
         each[:, 0] = _folded(places, sizes, self._fill).ravel()
         out = self._boxes(episodes.repeat(len(offsets)), each, [1, *shape[1:]], context)
         out = out.reshape(*places.shape, *out.shape[2:])
-        if self._fill not in _MODES:
+        if self._fill not in FILL_MODES:
             out[(places < 0) | (places >= sizes)] = self._fill
         return out
 
@@ -297,7 +296,7 @@ class WindowColumn(_OfWindows):
         for cut, places, steps in zip(self.cuts, asked, shown, strict=True):
             if not np.array_equal(steps, np.arange(steps[0], steps[0] + window.shape[cut.axis])):
                 window = window.take(steps - steps.min(), cut.axis)
-            if self._fill not in _MODES:
+            if self._fill not in FILL_MODES:
                 window[(slice(None),) * cut.axis + (places != steps,)] = self._fill
         return window
 
@@ -320,7 +319,7 @@ class WindowColumn(_OfWindows):
         step_numbers = which.reshape(places.shape)
         for episode, numbers, padding in zip(episodes.tolist(), step_numbers, places != shown, strict=True):
             window = as_sequence([steps[at][0] for at in numbers.tolist()], self.column.locate(episode))
-            if self._fill not in _MODES and isinstance(window, np.ndarray):
+            if self._fill not in FILL_MODES and isinstance(window, np.ndarray):
                 window[padding] = self._fill
             samples.append(window if cut.keeps_axis else window[0])
         return samples if fixed_shape(self.field) is None else np.stack(samples)
@@ -376,13 +375,10 @@ def with_window_columns(column: Column, change: Callable[[WindowColumn], Column]
 def _fill_of(name: str, wanted: Wanted, given: Fill | Mapping[str, Fill]) -> Fill:
     fill = given.get(name, given.get(wanted.source, "edge")) if isinstance(given, Mapping) else given
     if not isinstance(fill, Number | np.bool_):
-        if not isinstance(fill, str) or fill not in _MODES:
-            raise ValueError(unknown("fill, which is a number or a word:", fill, _MODES))
+        if not isinstance(fill, str) or fill not in FILL_MODES:
+            raise ValueError(unknown("fill, which is a number or a word:", fill, FILL_MODES))
         return fill
-    dtype = wanted.column.field.dtype
-    with np.errstate(all="ignore"):
-        fits = dtype.kind in "fc" or (dtype.kind in "biu" and np.array(fill).astype(dtype) == fill)
-    if not fits:
+    if not can_hold(wanted.column.field.dtype, fill):
         raise ValueError(
             f"{name!r} is {summary(wanted.column.field)}, which cannot hold fill={fill}. "
             f"Give each field its own, as in fill={{{name!r}: 'edge', ...}}."
@@ -401,9 +397,10 @@ def windows(
 ) -> Table:
     """Return a table with a row for each window."""
     wanted, sides = parse_fields(fields, table, along), parse_pad(pad)
-    for name in fill if isinstance(fill, Mapping) else ():
-        if name not in {*wanted, *(field.source for field in wanted.values())}:
-            raise ValueError(unknown("field in fill:", name, wanted))
+    if isinstance(fill, Mapping):
+        for name in fill:
+            if name not in {*wanted, *(field.source for field in wanted.values())}:
+                raise ValueError(unknown("field in fill:", name, wanted))
     anchored = {name: field for name, field in wanted.items() if any(cut.anchor is not None for cut in field.cuts)}
     fills = {name: _fill_of(name, field, fill) for name, field in anchored.items()}
     if isinstance(fill, Mapping) and sides != (0, 0) and set(fills.values()) != {"edge"}:
@@ -419,7 +416,7 @@ def windows(
         name: WindowColumn(index, field, fills.get(name, "edge")) for name, field in wanted.items()
     }
     added: dict[str, Column] = {"episode": whole(IndexColumn(len(table))), "step": _Anchors(index)}
-    added |= {f"{name}_valid": _RealSteps(index, field) for name, field in anchored.items() if sides != (0, 0)}
+    added |= {marks_name(name): _RealSteps(index, field) for name, field in anchored.items() if sides != (0, 0)}
     for name in added.keys() & columns.keys():
         raise ValueError(
             f"windows adds the field {name!r}. Give yours another name, as in {{'my_{name}': ({name!r}, offsets)}}."

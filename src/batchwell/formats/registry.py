@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
@@ -136,11 +135,14 @@ def find_format(location: Location, name: str | None, has_dtype: bool = False) -
             and (known := known_file(location.path))
         ):
             raise DataError(f"{location.path}: {known}")
-        # Numbers that start as a zip does would be reported as a damaged one.
-        with contextlib.suppress(*[DataError] * has_dtype):
+        try:
             if candidate.recognises(location):
                 _refuse_rivals(location, found)
                 return found, candidate
+        except DataError:
+            # Numbers that start as a zip does would be reported as a damaged one.
+            if not has_dtype:
+                raise
     path = location.path
     if path is None:
         raise TypeError(

@@ -132,9 +132,9 @@ def zip_members(file: File) -> tuple[Sequence[str], Rows]:
 def _tar_members(file: File) -> tuple[Sequence[str], Rows]:
     names, kinds, offsets, sizes = tar_index.tar_members(file)
     methods = np.select([kinds == tar_index.SYMBOLIC_LINK, kinds == tar_index.SPECIAL], [_LINK, _SPECIAL])
-    names = [name + "/" * (kind == tar_index.FOLDER) for name, kind in zip(names, kinds.tolist(), strict=True)]
+    names = [f"{name}/" if kind == tar_index.FOLDER else name for name, kind in zip(names, kinds.tolist(), strict=True)]
     # A member's place stands in for the checksum that a tar lacks.
-    return names, np.column_stack([offsets, offsets * (methods == 0), sizes, sizes, methods, offsets])
+    return names, np.column_stack([offsets, np.where(methods == 0, offsets, 0), sizes, sizes, methods, offsets])
 
 
 def open_archive(file: File) -> ArchiveStore | None:

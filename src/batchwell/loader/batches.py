@@ -91,8 +91,9 @@ class ColumnReader:
 
     def read(self, context: BatchContext, ready: Mapping[str, Values]) -> dict[str, Values]:
         """Return the batch at `context.rows`, of which some fields are `ready` as they are stored."""
-        for name in self._cached.keys() & ready.keys() if ready else ():
-            ready = {**ready, name: self._cached[name].from_stored(context.rows, ready[name], context)}
+        if ready:
+            for name in self._cached.keys() & ready.keys():
+                ready = {**ready, name: self._cached[name].from_stored(context.rows, ready[name], context)}
         for bundle in self._bundles:
             ready = {**bundle.read(context.rows, context), **ready}
         return {
@@ -215,8 +216,9 @@ class BatchBuilder:
         used = list(data.columns) if names is None else pipeline.inputs_for(names)
         pipeline.check_inputs(used)
         reader = ColumnReader({name: data.columns[name] for name in used}, len(data), pipeline.ragged_inputs(used))
-        for column in reader.columns.values() if len(data) else ():
-            column.check_size()
+        if len(data):
+            for column in reader.columns.values():
+                column.check_size()
         return cls(reader, pipeline, output, pad_last, max_errors, collation)
 
     @property

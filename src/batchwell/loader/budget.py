@@ -14,9 +14,9 @@ from batchwell._native.arrays import Rows
 from batchwell._native.threads import local_ranks, memory_share
 from batchwell.dataset.blocks import Blocks, blocks_of, cut_pieces, in_runs
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import sizes_of
+from batchwell.dataset.field import bytes_of_each
 from batchwell.dataset.windows import WindowColumn, window_columns
-from batchwell.errors import DataError
+from batchwell.errors import DataError, size_text
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import AHEAD_BYTES
 from batchwell.loader.remote_runs import ALONE, RUN_BYTES, Sharing, remote_runs
@@ -44,14 +44,9 @@ _MEASURED_PLACES, _MEASURED_ROWS = 3, 32
 _UNLIMITED = 1 << 62
 
 
-def spelt_size(size: int) -> str:
-    """Spell a number of bytes for a message."""
-    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size:,} bytes"
-
-
 def held_bytes(samples: Collection[object]) -> Rows:
     """Return the memory that each sample takes as an object of its own."""
-    return _OBJECT_BYTES + np.fromiter(sizes_of(samples), np.int64, len(samples))
+    return _OBJECT_BYTES + np.fromiter(bytes_of_each(samples), np.int64, len(samples))
 
 
 def estimated_row_bytes(column: Column) -> int:
@@ -97,10 +92,10 @@ class Budget:
         """Say that some fields do not fit, and what the remedies are."""
         where = "".join(f"{path}: " for path in self.columns[names[-1]].paths()[:1])
         size = sum(self.row_sizes[name] for name in names) * self.length
-        amount = spelt_size(size) if size > self.memory or names is self.streamed else "rows"
+        amount = size_text(size) if size > self.memory or names is self.streamed else "rows"
         return (
             f"{where}{names[-1]!r} is stored in chunks of up to {blocks.largest:,} rows, and its {amount} do not fit "
-            f"in memory={spelt_size(self.memory)}",
+            f"in memory={size_text(self.memory)}",
             "Raise memory=, decode it once with dataset.cache(directory), or rewrite it with `batchwell pack`.",
         )
 

@@ -10,7 +10,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, Rows, Values, offsets_of
 from batchwell._native.buffers import BufferPool, gather, scatter
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.blocks import Blocks, merge_pieces
@@ -56,7 +56,7 @@ class Cache:
         # With lent slots this has each cell's, and they count from 1.
         slot_type = np.min_scalar_type(capacity + 1)
         self._held = np.zeros(length, slot_type if self._lends else bool)
-        self._free = np.arange(capacity * self._lends, 0, -1, dtype=slot_type)
+        self._free = np.arange(capacity if self._lends else 0, 0, -1, dtype=slot_type)
         self._free_count, slots = len(self._free), capacity + 1 if self._lends else length
         self.slots = [
             np.empty(slots, object) if shape is None else ReadContext(pool).empty((slots, *shape), column.field.dtype)
@@ -65,7 +65,7 @@ class Cache:
         # A string cannot be changed, so it is never copied.
         self._are_strings = [is_text(column.field) and not column.field.shape for column in columns]
         self.varies = any(values.dtype == object for values in self.slots)
-        self.sizes = np.zeros(slots * self.varies, np.int64)
+        self.sizes = np.zeros(slots if self.varies else 0, np.int64)
 
     def share(self, memory: CacheMemory, label: str) -> None:
         """Move an empty cache, whose cells all have slots of one shape, to memory that other processes may fill too."""
@@ -225,7 +225,7 @@ class OnDemand:
 
     def _loads(self, blocks: Rows) -> list[Rows]:
         """Group blocks, so that small ones are read together."""
-        ends = np.append(0, np.cumsum(self._blocks.edges[blocks + 1] - self._blocks.edges[blocks]))
+        ends = offsets_of(self._blocks.edges[blocks + 1] - self._blocks.edges[blocks])
         most_rows = max(1, min(LOAD_BYTES, self._memory // 16) // self._row_bytes)
         return np.split(blocks, np.searchsorted(ends, merge_pieces(ends, most_rows))[1:-1])
 
@@ -233,13 +233,14 @@ class OnDemand:
         # A load is held twice for a moment, so a block that is much of the memory is read in parts.
         cells, most_rows = self._blocks.rows_of(blocks), max(1, max(self._memory // 4, LOAD_BYTES) // self._row_bytes)
         cells = cells[~self.cache.holds(cells)]
-        for part in np.split(cells, range(most_rows, len(cells), most_rows)) if len(cells) else ():
-            load_context = ReadContext(pool, self._threads)
-            batches = [column.read(part, load_context) for column in self.cache.columns]
-            context.add_counts(load_context)
-            with self._changed:
-                self.cache.put(part, batches)
-            del batches, load_context
+        if len(cells):
+            for part in np.split(cells, range(most_rows, len(cells), most_rows)):
+                load_context = ReadContext(pool, self._threads)
+                batches = [column.read(part, load_context) for column in self.cache.columns]
+                context.add_counts(load_context)
+                with self._changed:
+                    self.cache.put(part, batches)
+                del batches, load_context
         with self._changed:
             self._is_missing[blocks] = False
             self.is_complete = not self._is_missing.any()

@@ -142,7 +142,7 @@ class _ToCuda(_ToTorch):
         cuda = self._torch.cuda
         self._pins_on = cuda.current_device() if device.index is None else device.index
         self._device = self._torch.device("cuda", self._pins_on)
-        # The allocator keeps memory for each stream, so a stream for each pass would multiply it.
+        # The allocator keeps memory for each stream, so a stream for each iteration would multiply it.
         self._stream = _copy_streams.get(self._pins_on) or _copy_streams.setdefault(
             self._pins_on, cuda.Stream(self._device)
         )
@@ -262,7 +262,7 @@ def check_target(to: str, device: object) -> None:
 
 
 def make_handover(to: str, device: object, pin_memory: bool) -> Handover:
-    """Return the hand-over for one pass."""
+    """Return the hand-over for one iteration."""
     if to != "torch":
         return _ToJax(device) if to == "jax" else Handover()
     target = None if device is None else _torch_device(device)

@@ -17,6 +17,7 @@ from batchwell.dataset.mix import MixParts
 from batchwell.dataset.rows import look_up
 from batchwell.dataset.table import Table
 from batchwell.dataset.windows import window_columns
+from batchwell.errors import size_text
 from batchwell.loader.budget import (
     TOLERABLE_DECODES,
     Budget,
@@ -26,7 +27,6 @@ from batchwell.loader.budget import (
     load_rows,
     measured_row_bytes,
     memory_of_sources,
-    spelt_size,
 )
 from batchwell.loader.remote_runs import Sharing
 from batchwell.order.batchers import Batcher, FixedBatches
@@ -130,8 +130,8 @@ def _whole_blocks(budget: Budget, is_fixed: bool, seed: int) -> WholeBlocks | No
 
 def _windows_overflow(tiled: TiledSource, budget: Budget) -> str:
     name = field_cut_from(tiled, budget.columns)
-    where, memory = "".join(f"{path}: " for path in budget.columns[name].paths()[:1]), spelt_size(budget.memory)
-    return f"{where}{name!r} is cut from {spelt_size(tiled.size)}, which do not fit in memory={memory}"
+    where, memory = "".join(f"{path}: " for path in budget.columns[name].paths()[:1]), size_text(budget.memory)
+    return f"{where}{name!r} is cut from {size_text(tiled.size)}, which do not fit in memory={memory}"
 
 
 def _refuse_if_one_sided(stream: Stream, budget: Budget) -> None:

@@ -19,14 +19,14 @@ class Sharing(NamedTuple):
 
     # Whether its order may be one of blocks. A full shuffle's or a sampler's may not.
     in_blocks: bool = True
-    # Whether other ranks take some of the rows. Runs that are kept would then have each rank fetch them all.
+    # Whether other ranks take some of the rows. RemoteRuns that are kept would then have each rank fetch them all.
     among_ranks: bool = False
 
 
 ALONE = Sharing()
 
 
-class Runs(NamedTuple):
+class RemoteRuns(NamedTuple):
     """The runs of each field that has some. Those in `together` must all be streamed."""
 
     blocks: dict[str, Blocks]
@@ -41,18 +41,18 @@ def _rows_in_run(column: Column) -> int:
 
 def remote_runs(
     columns: Mapping[str, Column], sizes: Mapping[str, int], blocks: Mapping[str, Blocks], memory: int, sharing: Sharing
-) -> Runs:
+) -> RemoteRuns:
     """Return the runs of stored `columns`, whose rows have `sizes`, and of which some are decoded in `blocks`."""
     remote = sorted((name for name, column in columns.items() if column.is_remote()), key=sizes.__getitem__)
     if not remote:
-        return Runs({}, [])
+        return RemoteRuns({}, [])
     length, largest = len(columns[remote[0]]), remote[-1]
     neighbours = {name: columns[name].storage().neighbours for name in remote}
     grouped = [name for name in remote if neighbours[name] != "none" or name in blocks]
     total = sum(sizes[name] for name in {*grouped, *blocks})
     is_kept = total * length <= memory and not sharing.among_ranks
     if not grouped or not (is_kept or sharing.in_blocks):
-        return Runs({}, [])
+        return RemoteRuns({}, [])
     most = length if is_kept else min(memory // total, length if sharing.among_ranks else 1 << 62) // _FEWEST_RUNS
 
     def runs_of(name: str, most: int) -> Blocks | None:
@@ -69,8 +69,10 @@ def remote_runs(
             runs = runs_of(name, length)
         elif lead is not None:
             runs = lead if name == largest else blocks.get(name) or lead
-            together += [name] * (not is_kept)
+            if not is_kept:
+                together.append(name)
         else:
             continue
-        chosen |= {name: runs} if runs else {}
-    return Runs(chosen, together)
+        if runs:
+            chosen[name] = runs
+    return RemoteRuns(chosen, together)

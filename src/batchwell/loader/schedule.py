@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, index_type
+from batchwell._native.arrays import Array, Rows, index_type, offsets_of
 from batchwell.dataset.blocks import Blocks, cut_pieces, merge_pieces
 from batchwell.loader.budget import load_rows
 
@@ -43,9 +43,9 @@ def _schedule(rows: Array, blocks: Blocks, most_load_rows: int) -> Schedule:
     turns = np.empty(len(rows), index_type(len(rows)))
     used = used[: kernels.group_turns(rows, blocks.run_edges, blocks.run_blocks, table, used, turns)]
     sizes, counts = blocks.edges[used + 1] - blocks.edges[used], table[kernels.COUNT, used]
-    ends, first_turns = np.append(0, np.cumsum(counts)), table[kernels.FIRST_TURN, used]
+    ends, first_turns = offsets_of(counts), table[kernels.FIRST_TURN, used]
     # A load is measured by what it decodes, so that no batch waits for many blocks that it does not need.
-    work = np.append(0, np.cumsum(np.maximum(sizes, counts)))
+    work = offsets_of(np.maximum(sizes, counts))
     loads = np.searchsorted(work, merge_pieces(work, most_load_rows))
     capacity, least_capacity = (ends[loads[1:]] - first_turns[loads[:-1]]).max(), (ends[1:] - first_turns).max()
     decoded_rows = (sizes * np.ceil(counts / most_load_rows)).sum()

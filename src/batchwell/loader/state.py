@@ -142,7 +142,7 @@ def _begun_phases(mix: Spec, position: int) -> dict[int, dict[str, float]]:
 
 
 def _continued_mix(saved: Spec, current: Spec, cursor: Cursor, in_order: bool) -> tuple[Spec, list[str]]:
-    """Return the spec of a mix that has the past of `saved` and the future of `own`, and the sources of that past.
+    """Return the spec of a mix that has the past of `saved` and the future of `current`, and the sources of that past.
 
     Unless the epoch went `in_order`, rows from any part of it may have been delivered.
     """
@@ -172,9 +172,10 @@ def _spec_to_resume(fingerprint: Mapping[str, Any], cursor: Cursor, data: DataDi
         require_same("data", saved_data or data, data)
         return spec
     continued, drawn = _continued_mix(saved_mix, current_mix, cursor, saved_mix is spec and is_in_order(cursor.deals))
-    for name in drawn if saved_data else ():
-        if not isinstance(saved_data, Mapping) or saved_data.get(name) != data[name]:
-            require_same("source", name, None)
+    if saved_data:
+        for name in drawn:
+            if not isinstance(saved_data, Mapping) or saved_data.get(name) != data[name]:
+                require_same("source", name, None)
     cursor.length = cursor.length and continued["length"]
     return continued if saved_mix is spec else {**spec, "stream": continued}
 

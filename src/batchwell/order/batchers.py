@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows
+from batchwell._native.arrays import Array, Rows, offsets_of
 from batchwell._native.hashing import derive_key
 from batchwell.dataset.rows import as_array, rows_of_runs
 from batchwell.order.deals import Deal, dealt_hands, is_in_order, joined_runs
@@ -118,7 +118,7 @@ class Batches(NamedTuple):
 def rearranged(items: Rows, edges: Rows, order: Rows) -> tuple[Rows, Rows]:
     """Return the items, and their batches' edges, with the batches in `order`."""
     sizes = np.diff(edges)[order]
-    return items[rows_of_runs(edges[order], sizes)], np.append(0, np.cumsum(sizes))
+    return items[rows_of_runs(edges[order], sizes)], offsets_of(sizes)
 
 
 def _dealt_batches(batches: Batches, deals: Deals) -> tuple[Rows | None, Rows]:

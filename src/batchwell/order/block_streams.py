@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, ceil_div, index_type
+from batchwell._native.arrays import Array, Rows, ceil_div, index_type, offsets_of, part_at
 from batchwell._native.hashing import derive_key
+from batchwell._native.shuffles import shuffled_at, spread_permutation
 from batchwell.dataset.blocks import cut_pieces, merge_pieces
 from batchwell.dataset.rows import rows_of_runs
 from batchwell.dataset.views import by_number
-from batchwell.order.shuffles import shuffled_at, spread_permutation
 from batchwell.order.streams import Epoch, Spec, Stream
 
 # What the blocks of a pool cost is counted in whole parts of this, so that every machine cuts the same pools.
@@ -46,11 +46,11 @@ class _BlockStream(Stream):
     def _shuffled(self, key: int, at_once: float) -> tuple[Rows, Rows]:
         """Return the pieces in a random order, and their edges when they are laid end to end in it."""
         pieces = spread_permutation(key, len(self.edges) - 1, at_once)
-        return pieces, np.append(0, np.cumsum(np.diff(self.edges)[pieces]))
+        return pieces, offsets_of(np.diff(self.edges)[pieces])
 
     def _rows_at(self, places: Rows, pieces: Rows, starts: Rows) -> Rows:
         """Return the rows at some places of a result of `_shuffled`."""
-        at = np.searchsorted(starts, places, side="right") - 1
+        at = part_at(starts, places)
         return self.blocks.rows_of(places - starts[at] + self.edges[pieces[at]])
 
     def _run_of(self, rank: int, world_size: int) -> tuple[int, int]:
@@ -156,14 +156,14 @@ class PoolShuffled(_BlockStream):
         def pools_of(rank: int) -> Rows:
             first, count = self._run_of(rank, world_size)
             turns = np.clip(starts - first, 0, count)
-            totals = np.append(0, np.cumsum(self.costs[pieces] * (np.diff(turns) > 0)))
+            totals = offsets_of(self.costs[pieces] * (np.diff(turns) > 0))
             # Pools are made about equal, since a small last one would mix badly.
             equal = totals[-1] // ceil_div(totals[-1], _POOL_UNITS) + self.costs.max()
             return np.append(turns[np.searchsorted(totals, merge_pieces(totals, min(equal, _POOL_UNITS))[:-1])], count)
 
         def rows_of_rank(rank: int, turns: Rows) -> Rows:
             pools, key = pools_of(rank), derive_key(self.seed, epoch, "pool", rank)
-            for pool, at in by_number(np.searchsorted(pools, turns, side="right") - 1):
+            for pool, at in by_number(part_at(pools, turns)):
                 begin, end = pools[pool : pool + 2].tolist()
                 turns[at] = begin + shuffled_at(derive_key(key, pool), end - begin, turns[at] - begin)
             return self._rows_at(turns + self._run_of(rank, world_size)[0], pieces, starts)

@@ -10,6 +10,7 @@ import numpy as np
 
 from batchwell._native.arrays import Rows, ceil_div
 from batchwell._native.hashing import derive_key, digest
+from batchwell._native.shuffles import permutation
 from batchwell.dataset.column import read_decoded
 from batchwell.dataset.field import is_text, summary
 from batchwell.dataset.lengths import lengths_of
@@ -17,7 +18,6 @@ from batchwell.dataset.table import Table
 from batchwell.errors import unknown, whole_number
 from batchwell.io.context import ReadContext
 from batchwell.order.batchers import Batches, VaryingBatches, rearranged
-from batchwell.order.shuffles import permutation
 from batchwell.order.steps import with_more_batches
 from batchwell.order.streams import Spec, Stream
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Rows
+from batchwell._native.arrays import Rows, offsets_of, part_at
 from batchwell.dataset.views import by_number
 from batchwell.order.steps import RankSlice
 
@@ -75,8 +75,8 @@ class Deal(NamedTuple):
         turns, ranks = np.divmod(positions - self.start, self.ranks)
         for rank, places in by_number(ranks):
             runs = hands[rank]
-            firsts = np.cumsum([0, *map(len, runs)])
-            at = np.searchsorted(firsts, turns[places], side="right") - 1
+            firsts = offsets_of(list(map(len, runs)))
+            at = part_at(firsts, turns[places])
             turns[places] = np.array([run.start for run in runs])[at] + (turns[places] - firsts[at]) * runs[0].step
         return turns
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, index_type
+from batchwell._native.arrays import Array, Rows, index_type, offsets_of, part_at
 from batchwell._native.hashing import derive_key, digest
+from batchwell._native.shuffles import uniform_at
 from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import Column, Region, read_decoded
 from batchwell.dataset.field import decoded, summary
@@ -25,7 +26,6 @@ from batchwell.errors import unknown, whole_number
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.order.samplers import Sampler
-from batchwell.order.shuffles import uniform_at
 from batchwell.order.streams import Epoch, Stream
 
 # So many voxels are kept of each class in each mask. Fewer are, down to the least, where all would exceed the total.
@@ -101,7 +101,7 @@ def _scanned(masks: Column, sizes: Rows) -> _Voxels:
         by_row.update(zip(rows.tolist(), results, strict=True))
     by_mask = [by_row[row] for row in range(len(masks))]
     by_class = [places for classes in by_mask for places in classes]
-    classes, edges = (np.cumsum([0, *map(len, groups)]) for groups in (by_mask, by_class))
+    classes, edges = (offsets_of(list(map(len, groups))) for groups in (by_mask, by_class))
     return _Voxels(classes, edges, np.concatenate([np.empty(0, place_type), *by_class]))
 
 
@@ -133,7 +133,7 @@ def _whole_rows(column: Column, name: str) -> list[tuple[WindowColumn, int]]:
     every = _whole_rows(column.base, name)
     starts, chosen, place = _first_windows(every), [], 0
     while place < len(column):
-        number = int(np.searchsorted(starts, column.selection[place], side="right")) - 1
+        number = int(part_at(starts, column.selection[place]))
         windows = range(starts[number], starts[number + 1])
         if selection_digest(column.selection[place : place + len(windows)]) != selection_digest(windows):
             raise ValueError(
@@ -147,7 +147,7 @@ def _whole_rows(column: Column, name: str) -> list[tuple[WindowColumn, int]]:
 
 def _first_windows(rows: list[tuple[WindowColumn, int]]) -> Rows:
     """Return the number of each row's first window when they are laid end to end, and then their total."""
-    return np.cumsum([0, *(column.index.counts[episode].prod() for column, episode in rows)])
+    return offsets_of([column.index.counts[episode].prod() for column, episode in rows])
 
 
 class _Masks:

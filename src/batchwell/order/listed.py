@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell._native.arrays import Rows, ceil_div
+from batchwell._native.arrays import Rows, ceil_div, offsets_of
 from batchwell._native.generators import global_generators
 from batchwell._native.hashing import derive_key, digest
 from batchwell.order.batchers import Batches, VaryingBatches
@@ -149,7 +149,7 @@ class _ListedInBatches(Listed):
                     f"Each batch must be a list of one or more rows, but batch {number} of epoch {epoch} is "
                     f"{batch.tolist()!r:.60}. For a sampler of single rows, pass sampler=."
                 )
-        self.edges = np.cumsum([0, *map(len, batches)], dtype=np.int64)
+        self.edges = offsets_of(list(map(len, batches)))
         return np.concatenate([np.zeros(0, np.int64), *batches], dtype=np.int64)
 
     def length(self, epoch: int) -> int:

@@ -77,7 +77,7 @@ def _counts(node: MixNode | int, turns: Rows) -> dict[int, Rows]:
 
 
 class _Cycle:
-    """One pass through a source's rows, whose positions the `deals` have given to one set of ranks after another."""
+    """Each of a source's rows once, whose positions the `deals` have given to one set of ranks after another."""
 
     def __init__(self, stream: Stream, number: int, deals: Sequence[Deal]) -> None:
         size, count = stream.row_count, deals[0].ranks

@@ -12,8 +12,8 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, ceil_div
 from batchwell._native.hashing import derive_key
+from batchwell._native.shuffles import uniform_at
 from batchwell.dataset.rows import as_array
-from batchwell.order.shuffles import uniform_at
 from batchwell.order.steps import Steps
 
 # Substitutes come from a sample of this many rows of the epoch, which is small enough to send to worker processes.
@@ -21,7 +21,7 @@ _SPARE_ROWS = 4096
 # The rows to come are listed in parts of at most this many rows and steps, and a stretch has at most this many parts.
 _PART_ROWS, _PART_STEPS, _MOST_PARTS = 1 << 18, 2048, 256
 
-# The numbers of a `batchers.Deal`, for an epoch's start and for each position at which its rest was dealt out anew.
+# The numbers of a `deals.Deal`, for an epoch's start and for each position at which its rest was dealt out anew.
 Deals: TypeAlias = tuple[tuple[int, ...], ...]
 
 

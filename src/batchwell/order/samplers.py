@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 
 from batchwell._native.arrays import Array, Rows
 from batchwell._native.hashing import derive_key, digest
+from batchwell._native.shuffles import uniform_at
 from batchwell.dataset.labels import blank_rows, class_numbers, is_multilabel, read_labels
 from batchwell.dataset.table import Table
 from batchwell.dataset.windows import WindowColumn
 from batchwell.errors import whole_number
-from batchwell.order.shuffles import uniform_at
 from batchwell.order.streams import Epoch, Stream
 
 

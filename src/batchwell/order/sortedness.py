@@ -9,10 +9,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows
+from batchwell._native.shuffles import permutation
 from batchwell.dataset.column import Column, read_decoded
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
-from batchwell.order.shuffles import permutation
 from batchwell.order.streams import Stream
 
 _STRETCHES, _STRETCH_ROWS = 16, 256

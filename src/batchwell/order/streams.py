@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from batchwell._native.arrays import Array, Rows
 from batchwell._native.hashing import derive_key
-from batchwell.order.shuffles import permutation, shuffled_at
+from batchwell._native.shuffles import permutation, shuffled_at
 
 # All that a saved state holds of a stream or a batcher, as plain JSON. The key "kind" says which it is.
 Spec: TypeAlias = dict[str, Any]

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, ceil_div
+from batchwell._native.arrays import Array, Rows, ceil_div, offsets_of, part_at
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column
 from batchwell.dataset.rows import as_array
@@ -46,7 +46,7 @@ class TiledSource:
         marks = np.zeros(len(tiling.row_edges), np.int64)
         for user in users:
             firsts = as_array(user.origins)
-            np.add.at(marks, np.searchsorted(tiling.row_edges, firsts, side="right") - 1, 1)
+            np.add.at(marks, part_at(tiling.row_edges, firsts), 1)
             np.add.at(marks, np.searchsorted(tiling.row_edges, firsts + (user.sizes[:, 0] if user.flat else 1)), -1)
         size = max(1, int(tiling.block_bytes()[np.cumsum(marks[:-1]) > 0].sum()))
         return cls(users, tiling, least_tile_bytes, size, size)
@@ -76,13 +76,13 @@ class _WindowBlocks(Protocol):
     def blocks_of(self, rows: Rows) -> Rows: ...
 
 
-class _Reach:
+class _Footprint:
     """How far some windows of one index reach in the tiles of their source."""
 
     def __init__(self, source: TiledSource, users: Sequence[WindowColumn]) -> None:
         self.first, tiling = users[0], source.tiling
         rows = int(np.diff(tiling.row_edges).max())
-        self.cell = [rows] * self.first.flat + tiling.cell.tolist()
+        self.cell = [rows, *tiling.cell.tolist()] if self.first.flat else tiling.cell.tolist()
         self._share = tiling.item * (1 if self.first.flat else rows) / source.memory
         # The anchor's coordinate, and the least and the most offset from it, by axis.
         self.spans: dict[int, tuple[int, int, int]] = {}
@@ -105,17 +105,17 @@ class _Reach:
 
 def steps_decoded_per_step(source: TiledSource) -> float:
     """Estimate how many steps are decoded for each one of a window, when windows come in a random order."""
-    reach = _Reach(source, [user for user in source.users if user.index is source.users[0].index])
-    ratio = 1.0 if reach.first.flat else float(np.diff(source.tiling.row_edges).max())
-    for axis, (_, low, high) in reach.spans.items():
-        ratio *= min(high - low + reach.cell[axis], int(reach.extents[:, axis].max())) / (high - low + 1)
+    footprint = _Footprint(source, [user for user in source.users if user.index is source.users[0].index])
+    ratio = 1.0 if footprint.first.flat else float(np.diff(source.tiling.row_edges).max())
+    for axis, (_, low, high) in footprint.spans.items():
+        ratio *= min(high - low + footprint.cell[axis], int(footprint.extents[:, axis].max())) / (high - low + 1)
     return ratio * (1 - source.memory / source.size)
 
 
-def _choose_sides(reaches: Sequence[_Reach], strides: Rows) -> Rows:
+def _choose_sides(footprints: Sequence[_Footprint], strides: Rows) -> Rows:
     """Return how many steps a block has on each axis of anchors, in whole tiles of the first source."""
-    lead, chosen, overlap = reaches[0], None, math.inf
-    largest = [reach.extents.max(axis=0, keepdims=True) for reach in reaches]
+    lead, chosen, overlap = footprints[0], None, math.inf
+    largest = [footprint.extents.max(axis=0, keepdims=True) for footprint in footprints]
     for power in itertools.count(-40):
         sides, new_overlap = np.full(len(strides), _WHOLE), 1.0
         for axis, (anchor, low, high) in lead.spans.items():
@@ -123,7 +123,7 @@ def _choose_sides(reaches: Sequence[_Reach], strides: Rows) -> Rows:
             side = math.ceil(max(2 ** (power / 3) * max(high - low, cell), strides[anchor]) / cell) * cell
             if side < largest[0][0, axis]:
                 sides[anchor], new_overlap = side, new_overlap * (1 + ceil_div(high - low, cell) * cell / side)
-        share = max(reach.shares(sides, extents)[0] for reach, extents in zip(reaches, largest, strict=True))
+        share = max(footprint.shares(sides, extents)[0] for footprint, extents in zip(footprints, largest, strict=True))
         if chosen is not None and share * (FEWEST_BLOCKS if overlap > _TOLERABLE_OVERLAP else _BLOCKS_WANTED) > 1:
             return chosen
         chosen, overlap = sides, new_overlap
@@ -138,20 +138,20 @@ class _OfIndex:
     def __init__(self, column: WindowColumn, sources: Sequence[TiledSource], sides: Rows | None) -> None:
         self._index = index = column.index
         sources = [source for source in sources if any(user.index is index for user in source.users)]
-        reaches = [_Reach(source, [user for user in source.users if user.index is index]) for source in sources]
-        count, self.sides = len(index.counts), _choose_sides(reaches, index.strides) if sides is None else sides
-        lead, origins = reaches[0], as_array(reaches[0].first.origins)
+        footprints = [_Footprint(source, [user for user in source.users if user.index is index]) for source in sources]
+        count, self.sides = len(index.counts), _choose_sides(footprints, index.strides) if sides is None else sides
+        lead, origins = footprints[0], as_array(footprints[0].first.origins)
         # Where each episode's first window starts in the stored array.
         self._origins = np.zeros_like(index.counts)
         for axis, (anchor, low, _) in lead.spans.items():
             self._origins[:, anchor] = index.firsts[anchor] + low + (origins if lead.first.flat and not axis else 0)
         if lead.first.flat:
-            together = np.arange(count) * (0 not in lead.spans)
+            together = np.zeros(count, np.int64) if 0 in lead.spans else np.arange(count)
         else:
             together = np.searchsorted(sources[0].tiling.row_edges, origins, side="right")
         self._first_cells = self._cells(np.arange(count), np.zeros_like(index.counts))
         self._grids = (self._cells(np.arange(count), index.counts - 1) - self._first_cells + 1) * (index.counts > 0)
-        self._first_pieces = np.append(0, np.cumsum(self._grids.prod(axis=1)))
+        self._first_pieces = offsets_of(self._grids.prod(axis=1))
         episodes = np.repeat(np.arange(count), np.diff(self._first_pieces))
         within = unravelled(np.arange(len(episodes)) - self._first_pieces[episodes], self._grids[episodes])
         cells = within + self._first_cells[episodes]
@@ -161,10 +161,10 @@ class _OfIndex:
         self._blocks = np.unique(np.column_stack([together[episodes], cells]), axis=0, return_inverse=True)[1].ravel()
         order = np.argsort(self._blocks, kind="stable")
         self._episodes, self._lows, self._shapes = episodes[order], lows[order], (highs - lows)[order]
-        self._starts = np.append(0, np.cumsum(self._shapes.prod(axis=1)))
+        self._starts = offsets_of(self._shapes.prod(axis=1))
         firsts = np.flatnonzero(np.diff(self._blocks[order], prepend=-1))
         self.edges = self._starts[np.append(firsts, len(order))]
-        shares = np.max([reach.shares(self.sides, reach.extents) for reach in reaches], axis=0)
+        shares = np.max([footprint.shares(self.sides, footprint.extents) for footprint in footprints], axis=0)
         self.shares = np.maximum.reduceat(shares[self._episodes], firsts)
 
     def _cells(self, episodes: Rows, places: Rows) -> Rows:
@@ -172,7 +172,7 @@ class _OfIndex:
         return cells
 
     def rows_of(self, items: Rows) -> Rows:
-        pieces = np.searchsorted(self._starts, items, side="right") - 1
+        pieces = part_at(self._starts, items)
         places = unravelled(items - self._starts[pieces], self._shapes[pieces]) + self._lows[pieces]
         episodes = self._episodes[pieces]
         rows: Rows = self._index.starts[episodes] + ravelled(places, self._index.counts[episodes])
@@ -190,7 +190,7 @@ class _OfView:
 
     def __init__(self, whole: _WindowBlocks, rows: Rows) -> None:
         used, self._blocks, counts = np.unique(whole.blocks_of(rows), return_inverse=True, return_counts=True)
-        self.edges, self.shares = np.append(0, np.cumsum(counts)), whole.shares[used]
+        self.edges, self.shares = offsets_of(counts), whole.shares[used]
         self._rows = np.argsort(self._blocks, kind="stable")
 
     def rows_of(self, items: Rows) -> Rows:
@@ -204,15 +204,15 @@ class _OfParts:
     """The blocks of several columns, end to end."""
 
     def __init__(self, parts: Sequence[_WindowBlocks]) -> None:
-        self._parts, self._starts = parts, np.cumsum([0, *(part.edges[-1] for part in parts)])
-        self._first_blocks = np.cumsum([0, *(len(part.shares) for part in parts)])
+        self._parts, self._starts = parts, offsets_of([part.edges[-1] for part in parts])
+        self._first_blocks = offsets_of([len(part.shares) for part in parts])
         ends = (part.edges[1:] + start for part, start in zip(parts, self._starts, strict=False))
         self.edges = np.concatenate([[0], *ends])
         self.shares = np.concatenate([part.shares for part in parts])
 
     def _by_part(self, numbers: Rows, method: str, shifts: Rows) -> Rows:
         results = np.empty_like(numbers)
-        for part, at in by_number(np.searchsorted(self._starts, numbers, side="right") - 1):
+        for part, at in by_number(part_at(self._starts, numbers)):
             results[at] = getattr(self._parts[part], method)(numbers[at] - self._starts[part]) + shifts[part]
         return results
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from batchwell._native.symbols import DISABLE_VARIABLE
 from batchwell.dataset.field import PICTURE_KINDS
 from batchwell.dataset.sparse import SPARSE
-from batchwell.errors import listing
-from batchwell.tools.inspection import FieldFacts, SourceFacts, size_text
+from batchwell.errors import listing, size_text
+from batchwell.tools.inspection import FieldFacts, SourceFacts
 
 # A field that takes less than this share of a row, such as a label, is cheap to cache however it is stored.
 _MINOR_SHARE = 0.05

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import enum
 import itertools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -266,9 +265,3 @@ def inspect(datasets: Mapping[str, Dataset], memory: Mapping[str, int]) -> Sourc
     fields = {name: _field_facts(columns) for name, columns in columns_by_field.items()}
     sample = _sample_sentence(source.format, table, fields)
     return SourceFacts(source.name, source.format, splits, fields, sample, _row_kind(table), list(source.skipped))
-
-
-def size_text(size: float) -> str:
-    """Spell a number of bytes, as in `57.2 MiB`."""
-    power = min(4, int(math.log2(max(1, size)) // 10))
-    return f"{size / 1024**power:,.1f} {' KMGT'[power]}iB" if power else f"{size:,.0f} B"

@@ -60,13 +60,14 @@ def recording_facts(column: Column) -> RecordingFacts | None:
         seconds += (np.diff(camera.edges) / camera.fps).tolist()
         key_distances.append(camera.key_distance)
     rate = column.field.rate
-    for sample in _some_samples(column) if column.field.kind in TIMED_KINDS and len(column) else ():
-        with contextlib.suppress(DataError):
-            if isinstance(sample, EncodedVideo):
-                seconds.append(sample.index.seconds())
-                rates += filter(None, [sample.index.rate])
-                key_distances.append(sample.index.key_distance)
-            elif rate:
-                rates.append(sample.stored_rate() if isinstance(sample, EncodedSound) else rate)
-                seconds.append((sample.size() if isinstance(sample, Recording) else np.shape(sample))[0] / rate)
+    if column.field.kind in TIMED_KINDS and len(column):
+        for sample in _some_samples(column):
+            with contextlib.suppress(DataError):
+                if isinstance(sample, EncodedVideo):
+                    seconds.append(sample.index.seconds())
+                    rates += filter(None, [sample.index.rate])
+                    key_distances.append(sample.index.key_distance)
+                elif rate:
+                    rates.append(sample.stored_rate() if isinstance(sample, EncodedSound) else rate)
+                    seconds.append((sample.size() if isinstance(sample, Recording) else np.shape(sample))[0] / rate)
     return RecordingFacts(len(seconds), *map(_spread, (rates, seconds, key_distances))) if seconds else None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values, ceil_div
+from batchwell._native.arrays import Array, Rows, Values, ceil_div, offsets_of, part_at
 from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.field import Field, channel_axis, summary
@@ -72,14 +72,14 @@ class _Slabs(Wrapper):
     def __init__(self, base: Column, lengths: Rows, steps: int) -> None:
         super().__init__(base, dataclasses.replace(base.field, shape=(None, *base.field.shape[1:])))
         self._lengths, self._steps = lengths, steps
-        self._starts = np.append(0, np.cumsum(ceil_div(lengths, steps)))
+        self._starts = offsets_of(ceil_div(lengths, steps))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         slabs = []
-        for slab, row in zip(rows.tolist(), np.searchsorted(self._starts, rows, side="right") - 1, strict=True):
+        for slab, row in zip(rows.tolist(), part_at(self._starts, rows), strict=True):
             first = (slab - self._starts[row]) * self._steps
             region = Region(np.array([[first]]), (int(min(self._steps, self._lengths[row] - first)),))
             slabs.append(self.base.read(np.array([row]), context, region)[0])
@@ -98,7 +98,7 @@ class _Slabs(Wrapper):
         return _SLAB_BYTES
 
     def locate(self, row: int) -> str:
-        return self.base.locate(int(np.searchsorted(self._starts, row, side="right")) - 1)
+        return self.base.locate(int(part_at(self._starts, row)))
 
 
 def _in_slabs(column: Column) -> Column:
@@ -121,7 +121,7 @@ def _in_slabs(column: Column) -> Column:
 
 def _leaving_out(name: str, field: Field, test: str) -> str:
     """Spell the call that keeps the rows whose every value passes `test`, in which {} stands for the values."""
-    values = f"data.select({name!r})[:][{name!r}]"
+    values = f"data.column({name!r})"
     if field.shape:
         return f"data.subset([({test.format('x')}).all() for x in {values}])"
     return f"data.subset({test.format(values)})"

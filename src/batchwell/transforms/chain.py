@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchwell.dataset.collate import infer_field, is_nested
-from batchwell.dataset.field import POINT_KINDS, Field, decoded
+from batchwell.dataset.field import POINT_KINDS, Field, decoded, marks_name
 from batchwell.errors import UnknownField, listing, unknown
-from batchwell.transforms.step_marks import marks_name, step_marks
+from batchwell.transforms.step_marks import step_marks
 from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 
 # Users' functions may give a new shape with every batch.

@@ -11,14 +11,22 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.codecs.timed import Recording, Steps, as_index
-from batchwell.dataset.field import TIMED_KINDS, Field, decoded, fixed_shape, stack, summary
+from batchwell.dataset.field import (
+    FILL_MODES,
+    TIMED_KINDS,
+    Field,
+    can_hold,
+    decoded,
+    fixed_shape,
+    marks_name,
+    stack,
+    summary,
+)
 from batchwell.dataset.windows import Fill
 from batchwell.errors import RowError, unknown
 from batchwell.transforms.arguments import parse_count
-from batchwell.transforms.step_marks import marks_name, step_marks, without_marks
+from batchwell.transforms.step_marks import step_marks, without_marks
 from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
-
-_FILL_MODES = ("edge", "reflect", "wrap")
 
 
 class _Track(NamedTuple):
@@ -36,11 +44,10 @@ def _lengths(values: Values) -> Rows:
 
 
 def _checked_fill(name: str, field: Field, fill: Fill) -> Fill:
-    if isinstance(fill, str) and fill not in _FILL_MODES:
-        raise ValueError(unknown("fill, which is a number or a word:", fill, _FILL_MODES))
-    with np.errstate(invalid="ignore"):
-        if fill not in _FILL_MODES and field.dtype.kind in "biu" and np.array(fill).astype(field.dtype) != fill:
-            raise ValueError(f"{field.dtype} cannot hold fill={fill}. Give {name!r} its own, as in {{{name!r}: 0}}.")
+    if isinstance(fill, str) and fill not in FILL_MODES:
+        raise ValueError(unknown("fill, which is a number or a word:", fill, FILL_MODES))
+    if fill not in FILL_MODES and not can_hold(field.dtype, fill):
+        raise ValueError(f"{field.dtype} cannot hold fill={fill}. Give {name!r} its own, as in {{{name!r}: 0}}.")
     return fill
 
 
@@ -48,7 +55,7 @@ def _real_steps(steps: Steps, size: int, fill: Fill) -> Steps:
     """Return the steps that a clip shows of a sample of `size` steps. A number as the fill shows none past the end."""
     if not isinstance(steps, range) or steps[-1] < size:
         return steps
-    if fill in _FILL_MODES:
+    if fill in FILL_MODES:
         shown: Rows = np.pad(np.arange(size), (0, steps[-1] + 1 - size), fill)  # type: ignore[call-overload]
         return shown[as_index(steps)]
     return range(steps.start, size, steps.step)
@@ -74,7 +81,7 @@ class ClipOp(Op):
         first_steps = self._transform.choose_steps(lengths[first_name], self._stream, context)
         plan = {}
         for name, track in self._tracks.items():
-            if track.fill in _FILL_MODES and not lengths[name].all():
+            if track.fill in FILL_MODES and not lengths[name].all():
                 raise RowError(context.rows[lengths[name].argmin()], f"{name!r} has no steps to take a clip of.", name)
             has_no_clock = track.field.rate is None or self._tracks[first_name].field.rate is None
             if has_no_clock and (differs := lengths[name] != lengths[first_name]).any():

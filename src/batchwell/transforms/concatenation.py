@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Values
+from batchwell._native.arrays import Array, Values, part_at
 from batchwell.dataset.field import Field, summary
 from batchwell.dataset.ragged import Ragged
 from batchwell.errors import RowError
@@ -56,7 +56,7 @@ def _shifted(name: str, indices: Ragged, target_name: str, target: Ragged, conte
     np.copyto(out, indices.values, "unsafe")
     width = int(np.prod(out.shape[1:]))
     if (wrong := shift_indices(out.reshape(-1), indices.offsets * width, target.offsets)) >= 0:
-        place = int(np.searchsorted(indices.offsets * width, wrong, side="right")) - 1
+        place = int(part_at(indices.offsets * width, wrong))
         raise RowError(
             context.rows[place],
             f"{name!r} holds {indices.values.flat[wrong]}, but {target_name!r} has "

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values, as_bytes
-from batchwell.dataset.field import Field, summary
+from batchwell.dataset.field import Field, marks_name, summary
 from batchwell.transforms.arguments import parse_axes, parse_probability
 from batchwell.transforms.axes import image_axes
 from batchwell.transforms.base import BindSite, EachField, FieldOp, require_numbers
@@ -84,7 +84,7 @@ class RandomFlip(ImageTransform):
         return [
             other
             for other, field in fields.items()
-            if other != name and (other == f"{name}_valid" or (size and self._volume_size(field) == size))
+            if other != name and (other == marks_name(name) or (size and self._volume_size(field) == size))
         ]
 
     def _as_pictures(self, fields: Fields) -> Fields:

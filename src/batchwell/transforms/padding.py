@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from batchwell._native.arrays import Rows, Values, ceil_div
-from batchwell.dataset.field import PICTURE_KINDS, Field
+from batchwell.dataset.field import PICTURE_KINDS, Field, can_hold
 from batchwell.errors import unknown, whole_number
 from batchwell.transforms.arguments import NO_FILL, ParsedFill, parse_values
 from batchwell.transforms.base import BindSite, FieldOp, FieldTransform, require_numbers
@@ -192,7 +192,6 @@ class PadToLongest(FieldTransform):
         )
         pads = None in site.field.shape or self.length or self.multiple > 1
         value = site.field_fill(fill, "value")[0] if pads else 0
-        with np.errstate(invalid="ignore"):
-            if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
-                raise ValueError(f"{dtype} cannot hold value={value}. Put Cast('int64') before it.")
+        if not can_hold(dtype, value):
+            raise ValueError(f"{dtype} cannot hold value={value}. Put Cast('int64') before it.")
         return _PadOp(self, site, value, added_name)

@@ -9,12 +9,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from batchwell._native.arrays import Rows, Values
-from batchwell.dataset.field import Field, sample_bytes
+from batchwell.dataset.field import Field, marks_name, sample_bytes
 from batchwell.io.context import ReadContext
 from batchwell.transforms.base import EachField
 from batchwell.transforms.chain import Chain
 from batchwell.transforms.pipeline import Pipeline, is_built_in
-from batchwell.transforms.step_marks import marks_name
 from batchwell.transforms.transform import BatchContext, Transform, with_parts
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows
+from batchwell._native.arrays import Array, Rows, offsets_of
 from batchwell.errors import DataError
 from batchwell.transforms import kernels as codes
 from batchwell.transforms.arguments import (
@@ -153,7 +153,7 @@ class RandomIoUCrop(ImageTransform):
 
         if sizes is None:
             raise ValueError(f"To crop by {name!r}, put their image under the same key, as in ('image', {name!r}).")
-        boxes, edges = np.concatenate(batch[name], dtype=np.float64), np.cumsum([0, *map(len, batch[name])])
+        boxes, edges = np.concatenate(batch[name], dtype=np.float64), offsets_of(list(map(len, batch[name])))
         windows, is_kept = np.hstack([np.zeros_like(sizes), sizes]), np.empty(len(boxes), np.bool_)
         rules = self.scale, self.ratio, np.array(self.options), _MOST_ROUNDS, self.trials
         failed = draw_iou_windows(context.stream_key(stream), context.positions, boxes, edges, *rules, windows, is_kept)

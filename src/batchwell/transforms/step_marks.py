@@ -8,14 +8,9 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from batchwell._native.arrays import Values
-from batchwell.dataset.field import Field, decoded
+from batchwell.dataset.field import Field, decoded, marks_name
 from batchwell.transforms.base import EachField, FieldOp, FieldTransform
 from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op
-
-
-def marks_name(name: object) -> str:
-    """Return the name of the field that marks the real steps of the field `name`."""
-    return f"{name}_valid"
 
 
 def _could_mark(marks: Field, field: Field) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from batchwell._native.arrays import Rows, Values
 from batchwell.codecs.timed import Recording, Steps
-from batchwell.dataset.field import TIMED_KINDS, Field, decoded, pick
+from batchwell.dataset.field import TIMED_KINDS, Field, decoded, marks_name, pick
 from batchwell.errors import RowError, unknown
 from batchwell.transforms.arguments import parse_count
 from batchwell.transforms.chain import Chain
@@ -39,7 +39,7 @@ class _ViewsOp(Op):
         outputs: dict[str, Field | None] = {}
         for name, chain in chains.items():
             known: dict[str, Field | None] = {source: field}
-            if not chain.check(known) or known.keys() - {f"{source}_valid"} != {source}:
+            if not chain.check(known) or known.keys() - {marks_name(source)} != {source}:
                 raise ValueError(f"the view {name!r} must not add or remove fields. Do that in a later stage.")
             for result_name, result in known.items():
                 outputs[self._renamed(result_name, name)] = result and _repeated(result, repeat.get(name))
@@ -47,7 +47,7 @@ class _ViewsOp(Op):
         self.outputs = described if len(described) == len(outputs) else None
 
     def _renamed(self, result_name: str, view: str) -> str:
-        return view if result_name == self._source else f"{view}_valid"
+        return view if result_name == self._source else marks_name(view)
 
     @contextlib.contextmanager
     def _repeating(self, name: str, context: BatchContext) -> Iterator[Rows]:
@@ -154,10 +154,10 @@ class Views(Transform):
 
     def output_names(self, names: Sequence[str]) -> Sequence[str]:
         clips = [name for name, steps in self.views.items() if any(map(self._marks_steps, as_transforms(steps)))]
-        return [*self.views, *(f"{name}_valid" for name in clips)]
+        return [*self.views, *(marks_name(name) for name in clips)]
 
     def _marks_steps(self, transform: Transform) -> bool:
-        return f"{self.field}_valid" in (transform.output_names([self.field]) or ())
+        return marks_name(self.field) in (transform.output_names([self.field]) or ())
 
     def bind(self, fields: Fields, stream: str) -> Op:
         if list(fields) != [self.field]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Rows
+from batchwell._native.arrays import Rows, part_at
 from batchwell.codecs.decoding import TRANSPOSED
 from batchwell.codecs.ffmpeg import HEAD_BYTES, matroska_size
 from batchwell.codecs.lfs import LFS_FIX, LFS_POINTER, LFS_SIGNATURE
@@ -121,7 +121,7 @@ class VideoIndex:
 
     def groups_of(self, frames: Rows) -> Rows:
         """Return the last key frame that is shown no later than each frame, by its place in `keys`."""
-        return np.searchsorted(self.key_frames, frames, side="right") - 1
+        return part_at(self.key_frames, frames)
 
     def seconds(self) -> float:
         """Return how long the video plays."""
@@ -133,7 +133,7 @@ class VideoIndex:
         if self.rate:
             frames = (steps * (self.rate / fps) + 1e-6).astype(np.int64)
         else:
-            frames = np.searchsorted(self.times, steps / (fps * self.seconds_per_tick) + 0.5, side="right") - 1
+            frames = part_at(self.times, steps / (fps * self.seconds_per_tick) + 0.5)
         return np.minimum(frames, len(self) - 1)
 
     def to_bytes(self) -> bytes:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import numpy as np
 import pyarrow as pa
 
-from batchwell._native.arrays import Rows, Values
+from batchwell._native.arrays import Rows, Values, offsets_of, part_at
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Layout, Storage
 from batchwell.dataset.field import fixed_shape, size_of
@@ -75,7 +75,7 @@ class GroupColumn(Column):
 
     def __init__(self, shards: Sequence[Shard], leaves: Sequence[Leaf], files: FileGroup | None) -> None:
         self.field, self.shards, self.leaves, self._files = leaves[0].field, shards, leaves, files
-        self._starts = np.cumsum([0, *(length for shard in shards for length in shard.lengths)], dtype=np.int64)
+        self._starts = offsets_of([length for shard in shards for length in shard.lengths])
         self._first_groups = [0, *itertools.accumulate(len(shard.lengths) for shard in shards)]
 
     def __len__(self) -> int:
@@ -176,7 +176,7 @@ class GroupColumn(Column):
     def byte_ranges(self, rows: Rows) -> Iterator[Range]:
         if self._files is None:
             return
-        for group in np.unique(np.searchsorted(self._starts, rows, side="right") - 1).tolist():
+        for group in np.unique(part_at(self._starts, rows)).tolist():
             owner = bisect.bisect(self._first_groups, group) - 1
             shard = cast(FileShard, self.shards[owner])
             yield Range(shard.file, *shard.extent(group - self._first_groups[owner], self.leaves[owner]))
@@ -207,7 +207,7 @@ class GroupColumn(Column):
         if len(rows) > len(self._starts) and (rows[1:] >= rows[:-1]).all():
             # A loader asks about every row in turn, and this takes a search for each group instead.
             return np.arange(len(self._starts) - 1).repeat(np.diff(rows.searchsorted(self._starts)))
-        return np.searchsorted(self._starts, rows, side="right") - 1
+        return part_at(self._starts, rows)
 
     def block_edges(self) -> Rows | None:
         # An empty group is no block.

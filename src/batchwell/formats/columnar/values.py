@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, Rows, Values, offsets_of
 from batchwell.formats.columnar.schema import Leaf, Step, content_of
 from batchwell.formats.columns.labels import BLANK, Classes, class_name
 
@@ -71,7 +71,7 @@ def take(array: pa.Array, places: Rows) -> pa.Array:
 
 
 def _edges(lengths: Rows) -> Rows:
-    return np.concatenate([[0], np.cumsum(lengths)])
+    return offsets_of(lengths)
 
 
 def _row_of(place: int, lengths: list[Rows]) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values, ceil_div
+from batchwell._native.arrays import Array, Rows, Values, ceil_div, offsets_of, part_at
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.episodes import EpisodeColumn
@@ -33,7 +33,7 @@ class _FrameBytes(Wrapper):
         return int(self.edges[-1])
 
     def _sequences(self, rows: Rows) -> Rows:
-        return np.searchsorted(self.edges, rows, side="right") - 1
+        return part_at(self.edges, rows)
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         sequences = self._sequences(rows)
@@ -93,7 +93,7 @@ def frames_if_encoded(stored: Column, request: Request[MediaOptions], name: str)
     lengths = stored.sizes_on_axis(0)
     if lengths is None or not lengths.any():
         return None
-    files = _FrameBytes(stored, np.append(0, np.cumsum(lengths)))
+    files = _FrameBytes(stored, offsets_of(lengths))
     images = images_if_encoded(files, request, name)
     if images is files:
         return None

@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Bytes, Rows, Values, as_bytes
+from batchwell._native.arrays import Array, Bytes, Rows, Values, as_bytes, part_at
 from batchwell.dataset.column import Column, Read, Region, Wrapper
 from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.views import starts_of
@@ -96,7 +96,7 @@ class VerifiedColumn(Wrapper):
         def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:
             values = read_unverified(rows, context, region)
             if is_pending.any():
-                owners = np.searchsorted(starts, rows, side="right") - 1
+                owners = part_at(starts, rows)
                 np.subtract.at(unread, owners, 1)
                 places = np.flatnonzero((unread[owners] <= 0) & is_pending[owners]).tolist()
                 for owner, place in dict(zip(owners[places].tolist(), places, strict=True)).items():

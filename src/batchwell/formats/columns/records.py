@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from batchwell._native.arrays import Bytes, Rows, Values, ceil_div
+from batchwell._native.arrays import Bytes, Rows, Values, ceil_div, offsets_of
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import FileColumn, Storage
 from batchwell.dataset.field import Field, fixed_shape
@@ -120,8 +120,8 @@ class Shards(FileGroup, ABC):
         # The size of all the records, where that is known to be more.
         self.unpacked_bytes = self.stored_bytes
         self._groups = np.array(groups, np.int64)
-        counts = (ceil_div(length, group) + 1 for length, group in zip(lengths, groups, strict=True))
-        self._edge_starts = np.cumsum([0, *counts], dtype=np.int64)
+        counts = [ceil_div(length, group) + 1 for length, group in zip(lengths, groups, strict=True)]
+        self._edge_starts = offsets_of(counts)
         self._cache_key: str | None = None
         self._start_index()
 

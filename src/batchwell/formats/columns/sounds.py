@@ -206,8 +206,9 @@ class SoundColumn(Wrapper):
                 return list(map(self._length_at, rows.tolist(), map(as_bytes, base.read(rows, ReadContext()))))
             return list(map(self._length_at, rows.tolist()))
 
-        for rows, measured in scan([base], measure_run, "Indexing sounds") if len(self) else ():
-            lengths[rows] = measured
+        if len(self):
+            for rows, measured in scan([base], measure_run, "Indexing sounds"):
+                lengths[rows] = measured
         return lengths
 
     @functools.cached_property

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 
-from batchwell._native.arrays import Bytes, Rows, Values
+from batchwell._native.arrays import Bytes, Rows, Values, offsets_of, part_at
 from batchwell._native.hashing import digest
 from batchwell.codecs.decoding import UINT8
 from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column
@@ -34,13 +34,13 @@ class FileGroup:
 
     def __init__(self, files: Sequence[File], lengths: Sequence[int]) -> None:
         self.files, self.lengths = FileSet(files), tuple(lengths)
-        self.starts = np.cumsum([0, *lengths], dtype=np.int64)
+        self.starts = offsets_of(lengths)
         self._in_one_store = len({id(file.store) for file in files}) == 1
         self.files_at_once = max((file.store.files_at_once for file in files), default=1)
 
     def owners(self, rows: Rows) -> Rows:
         """Return the number of each row's file."""
-        return np.searchsorted(self.starts, rows, side="right") - 1
+        return part_at(self.starts, rows)
 
     def locate(self, row: int) -> str:
         owner = int(self.owners(np.array([row]))[0])

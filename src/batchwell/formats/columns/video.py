@@ -134,8 +134,9 @@ class VideoColumn(Wrapper):
         entry = ["videos", self.paths(), self.fingerprint(), self.settings.fps], self.cache_key()
         if (content := index_cache.load_bytes(*entry)) is None:
             table = np.zeros((len(self), len(Survey._fields)))
-            for rows, figures in scan([self.base], self._describe, "Indexing videos") if len(self) else ():
-                table[rows] = figures
+            if len(self):
+                for rows, figures in scan([self.base], self._describe, "Indexing videos"):
+                    table[rows] = figures
             content = table.tobytes()
             # A fault may pass, as that of a network does. Each readable video's index is cached by itself too.
             if table[:, 0].all():

@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows
+from batchwell._native.arrays import Array, Rows, offsets_of, part_at
 from batchwell.codecs.decoding import MAX_PIXELS
 from batchwell.dataset.column import Column
 from batchwell.dataset.lineage import StoredRows
@@ -168,7 +168,7 @@ def _timing_problems(table: Table, edges: Rows, fps: float, root: str) -> dict[i
     steps = np.arange(len(table)) - edges[:-1].repeat(np.diff(edges))
     frames, times = (_numbers(table, name, root) for name in ("frame_index", "timestamp"))
     strays = np.flatnonzero((frames != steps) | ~(np.abs(times - steps / fps) < 0.5 / fps))
-    places, firsts = np.unique(np.searchsorted(edges, strays, side="right") - 1, return_index=True)
+    places, firsts = np.unique(part_at(edges, strays), return_index=True)
     return {
         place: f"the episode's row {steps[row]:,} has frame_index {frames[row]:,} and the timestamp {times[row]:.3f}, "
         f"but its frame is at {steps[row] / fps:.3f} s."
@@ -196,7 +196,7 @@ def _cameras(
             f"{root}: the frames of {names[0]!r} lie in videos, and come only decoded and as they are. Leave out "
             "decode= and mode=, or leave the cameras out with fields=."
         )
-    edges = np.cumsum([0, *(episode.length for episode in episodes)])
+    edges = offsets_of([episode.length for episode in episodes])
     timing = edges, fps, _timing_problems(table, edges, fps, root)
     return {
         name: Camera(root, [episode.takes[name] for episode in episodes], *timing, options.max_pixels or MAX_PIXELS)
@@ -213,7 +213,7 @@ def _lineage(metadata: Metadata, episodes: list[Episode], root: str) -> Column:
 
 def _with_splits(table: Table, metadata: Metadata, episodes: list[Episode], root: str) -> Source:
     """Return the source in which each split has the rows of its episodes."""
-    numbers, edges = [episode.number for episode in episodes], np.cumsum([0, *(episode.length for episode in episodes)])
+    numbers, edges = [episode.number for episode in episodes], offsets_of([episode.length for episode in episodes])
     spans = {
         name: range(*edges[np.searchsorted(numbers, [span.start, span.stop])].tolist())
         for name, span in metadata.splits.items()

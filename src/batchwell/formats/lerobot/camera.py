@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows
+from batchwell._native.arrays import Array, Rows, part_at
 from batchwell._native.hashing import digest
 from batchwell.codecs.video.frames import pixel_type
 from batchwell.codecs.video.index import VideoIndex
@@ -79,7 +79,7 @@ class Camera(Column):
         return video_at
 
     def _episodes_of(self, rows: Rows) -> Rows:
-        return np.searchsorted(self.edges, rows, side="right") - 1
+        return part_at(self.edges, rows)
 
     def _matched(self, episode: int, index: VideoIndex) -> int:
         """Return an episode's first frame, or raise DataError unless its frames and its rows agree."""

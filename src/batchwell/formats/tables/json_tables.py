@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from batchwell._native.arrays import ceil_div
+from batchwell._native.arrays import ceil_div, offsets_of, part_at
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.table import Source
@@ -56,11 +56,11 @@ def _splits(keys: Mapping[str, set[str]]) -> dict[str | None, list[str]]:
 def _read_dates(name: str, pieces: Sequence[Piece], sample: list[str], roles: Roles, order: str | None) -> None:
     """Read a column of dates such as 1/2/2024 whole, since only all of them may tell the day from the month."""
     texts = [piece.columns[name].read(np.arange(len(piece.table)), ReadContext()) for piece in pieces]
-    cells, starts = pa.array(itertools.chain(*texts), pa.string()), np.cumsum([0, *map(len, texts)])
+    cells, starts = pa.array(itertools.chain(*texts), pa.string()), offsets_of(list(map(len, texts)))
     try:
         dates = as_dates(cells, sample, order)
     except BadCell as error:
-        place = int(np.searchsorted(starts, error.row, side="right")) - 1
+        place = int(part_at(starts, error.row))
         raise error.refusal(pieces[place].locate(error.row - starts[place]), name, cells, roles.text) from None
     if dates is not None:
         for piece, values in zip(pieces, np.split(dates.to_numpy(zero_copy_only=False), starts[1:-1]), strict=True):

@@ -104,11 +104,12 @@ def _numbered_as_training(folders: list[str], file: TextFile, finder: ImageFinde
     """Return the numbers that the training list beside `file` gives to some class folders, or else their names."""
     siblings = (str(sibling) for sibling, _, _ in training_siblings(file.name, None))
     with contextlib.suppress(DataError, OSError):
-        for path in filter(is_file, siblings) if all(folders) else ():
-            entries = _entries(TextFile(as_path(path), None), finder)
-            numbers = dict(pairs := {(_parent_name(entry.path), entry.labels) for entry in entries})
-            if len(numbers) == len(pairs) and all(numbers.get(folder, "").isdigit() for folder in folders):
-                return [numbers[folder] for folder in folders]
+        if all(folders):
+            for path in filter(is_file, siblings):
+                entries = _entries(TextFile(as_path(path), None), finder)
+                numbers = dict(pairs := {(_parent_name(entry.path), entry.labels) for entry in entries})
+                if len(numbers) == len(pairs) and all(numbers.get(folder, "").isdigit() for folder in folders):
+                    return [numbers[folder] for folder in folders]
     return folders
 
 

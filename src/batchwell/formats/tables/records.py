@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, Rows, Values, part_at
 from batchwell._native.threads import core_share
 from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import FileColumn, Layout, Storage
@@ -232,7 +232,7 @@ class Records(FileGroup):
             self._line_numbers[owner] = spans["jumps"], spans["numbers"]
         jumps, numbers = self._line_numbers[owner]
         row -= int(self.starts[owner])
-        jump = np.searchsorted(jumps, row, side="right") - 1
+        jump = part_at(jumps, row)
         return f"{file.file.path}, {place_of(file.form, int(numbers[jump] + row - jumps[jump]))}"
 
     def close(self) -> None:

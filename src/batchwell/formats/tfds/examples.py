@@ -13,7 +13,7 @@ from typing import NamedTuple, SupportsInt
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Bytes, DType, Rows, Values, as_bytes
+from batchwell._native.arrays import Array, Bytes, DType, Rows, Values, as_bytes, offsets_of, part_at
 from batchwell.dataset.field import TEXT
 from batchwell.errors import DataError
 from batchwell.formats.columns.records import LARGEST_RECORD, TOO_LARGE, RecordBytes
@@ -62,7 +62,7 @@ class FeatureKeys:
         self.numbers = {name: number for number, name in enumerate(distinct)}
         encoded = [name.encode("utf-8", "replace") for name in self.numbers]
         self.text = np.frombuffer(b"".join(encoded), np.uint8).copy()
-        self.edges = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+        self.edges = offsets_of(list(map(len, encoded)))
 
 
 class FlatLists(NamedTuple):
@@ -350,4 +350,4 @@ class FeatureReader:
 
 def place_of(item: int, edges: Rows) -> int:
     """Return the place in the batch of the record that holds an item."""
-    return int(np.searchsorted(edges, item, "right")) - 1
+    return int(part_at(edges, item))

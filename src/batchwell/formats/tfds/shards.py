@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from batchwell._native.arrays import Bytes, Rows
+from batchwell._native.arrays import Bytes, Rows, offsets_of
 from batchwell.dataset.views import by_number
 from batchwell.errors import DataError
 from batchwell.formats.columns.records import (
@@ -233,7 +233,7 @@ class CompressedTFRecordShards(Shards):
         with context.decoding():
             for shard, places in by_number(self.owners(distinct)):
                 framed += self._framed(shard, distinct[places] - self.starts[shard], context)
-        positions = np.cumsum([0, *map(len, framed)], dtype=np.int64)
+        positions = offsets_of(list(map(len, framed)))
         stored = np.frombuffer(bytearray().join(framed), np.uint8)
         records, bad = _checked(stored, positions, np.append(entries, len(rows)), slots)
         if bad >= 0:
