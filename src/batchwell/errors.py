@@ -56,6 +56,11 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
+def first_and_count(first: object, count: int) -> str:
+    """Name `count` sources by the first, as in "a.h5 and 3 more"."""
+    return f"{first} and {count - 1:,} more" if count > 1 else str(first)
+
+
 def unknown(what: str, name: object, choices: Iterable[object]) -> str:
     """Say that `name` is not one of `choices`, and which of them is nearest."""
     choices = list(choices)

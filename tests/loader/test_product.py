@@ -59,7 +59,7 @@ class Case:
         ]
         self.damaged = [self.sources.is_damaged(view) for view in self.views]
         if all(damaged.all() for damaged in self.damaged):
-            pytest.skip("No row is sound.")
+            pytest.skip("No row is intact.")
         self.data = self._mix() if self.is_mix else self.views[0].data
         self.listed = self.allowed = self.bucket_field = None
         self.options = {"seed": seed, "num_workers": 0, **self._order_options()}

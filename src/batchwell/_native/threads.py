@@ -22,6 +22,19 @@ R = TypeVar("R")
 # it, but it is never taken under the compiler's lock.
 LIBRARY_LOCK = threading.RLock()
 
+
+class ProcessLock:
+    """A global, re-entrant lock that a forked child finds free, whichever of its parent's threads held it."""
+
+    def __init__(self) -> None:
+        self._renew()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._renew)
+
+    def _renew(self) -> None:
+        self.lock = threading.RLock()
+
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _USUAL_DEVICES_PER_NODE = 8

@@ -169,7 +169,7 @@ class Decoding:
             each = f" in each of {planes:,} pages or bands" if planes > 1 else ""
             raise BadImageError(
                 f"the image has {width:,} x {height:,} pixels{each}, over the limit of {self.max_pixels:,}. "
-                f"If it is sound, pass max_pixels={height * width * planes} when opening the data."
+                f"If that is meant, pass max_pixels={height * width * planes} when opening the data."
             )
 
 

@@ -34,7 +34,7 @@ from batchwell.dataset.table import Source, Table, join_tables
 from batchwell.dataset.views import as_named
 from batchwell.dataset.window_index import Pad, Padding
 from batchwell.dataset.windows import Fill
-from batchwell.errors import DataError, listing, printable, unknown
+from batchwell.errors import DataError, first_and_count, listing, printable, unknown
 from batchwell.io.context import ReadContext
 
 if TYPE_CHECKING:
@@ -435,7 +435,7 @@ def _parts(datasets: Sequence[Dataset], verb: str) -> tuple[list[Table], list[st
         if not isinstance(dataset, Dataset):
             raise TypeError(f"{verb} takes Datasets, not {type(dataset).__name__}. Open each with batchwell.open.")
     places = [source_of(dataset).name for dataset in datasets]
-    name = places[0] if len(set(places)) == 1 else f"{places[0]} and {len(places) - 1} more"
+    name = places[0] if len(set(places)) == 1 else first_and_count(places[0], len(places))
     return [table_of(dataset) for dataset in datasets], places, name
 
 

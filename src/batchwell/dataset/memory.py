@@ -16,6 +16,7 @@ from batchwell.dataset.field import TEXT, Field, pick, shared_shape
 from batchwell.dataset.ragged import Ragged
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
+from batchwell.io.paths import shared_folder
 from batchwell.io.urls import is_url
 
 SAMPLED_ROWS = 64
@@ -130,8 +131,7 @@ class TextColumn(Column):
             return self.cache_key()
         # The folder that absolute paths share is left out, so that a state still fits data that was moved.
         paths = self.read_rows(np.arange(len(self)), ReadContext())
-        shared = os.path.commonprefix(paths)  # noqa: RUF071 (it is cut back to a whole folder)
-        start = max(shared.rfind("/"), shared.rfind(os.sep)) + 1
+        start = len(shared_folder(paths))
         return TextColumn(path[start:] for path in paths).cache_key()
 
     def cache_key(self) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.pickling import attributes_except
 from batchwell.dataset.column import Column, Region, read_decoded
 from batchwell.dataset.field import fixed_shape
 from batchwell.dataset.lengths import forget_lengths, lengths_of
@@ -32,7 +33,7 @@ class RaggedReader:
         self.column = column
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_flat"}
+        return attributes_except(self, "_flat")
 
     @functools.cached_property
     def _flat(self) -> tuple[RaggedColumn, Selection] | None:

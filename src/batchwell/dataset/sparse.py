@@ -14,6 +14,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Bytes, DType, Rows, Values
 from batchwell._native.hashing import digest
+from batchwell._native.pickling import attributes_except
 from batchwell.codecs.encoded import Decoder, Encoded
 from batchwell.dataset.column import Column, Read, Region, Storage
 from batchwell.dataset.csr import CsrMatrix, CsrReader, summing_type
@@ -103,7 +104,7 @@ class SparseColumn(Column):
         self.decoder = self._decoder if self.encoded else None
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "reader"}
+        return attributes_except(self, "reader")
 
     def __len__(self) -> int:
         return len(self.matrix)

@@ -17,6 +17,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values, ceil_div, offsets_of, part_at
 from batchwell._native.buffers import scatter, split_rows
 from batchwell._native.hashing import digest
+from batchwell._native.pickling import attributes_except
 from batchwell.dataset.column import Column, Layout, Read, ReadRuns, Region, Storage, Wrapper
 from batchwell.dataset.field import MASK_WORDS, Field, fixed_shape, shared_shape, summary
 from batchwell.dataset.ragged import Ragged
@@ -256,7 +257,7 @@ class ConcatColumn(Column):
         self.meaning = dict(parts[0].meaning)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name not in ("_readers", "_read_merged_runs")}
+        return attributes_except(self, "_readers", "_read_merged_runs")
 
     def __len__(self) -> int:
         return int(self.starts[-1])

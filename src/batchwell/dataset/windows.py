@@ -13,6 +13,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
+from batchwell._native.pickling import attributes_except
 from batchwell.dataset.column import Column, ComputedColumn, Region, Storage
 from batchwell.dataset.episodes import axes_with_steps, flat_steps
 from batchwell.dataset.field import FILL_MODES, Field, can_hold, fixed_shape, is_text, marks_name, summary
@@ -153,7 +154,7 @@ class WindowColumn(_OfWindows):
             self.source, self.origins = flat or unwrap(column)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name not in ("_reader", "_box_ranges")}
+        return attributes_except(self, "_reader", "_box_ranges")
 
     def reading_with(self, reader: BoxReader, ranges: BoxRanges) -> WindowColumn:
         """Return the same windows, with the boxes of `source` taken from `reader`."""

@@ -23,14 +23,14 @@ from batchwell.io.urls import is_url
 _MOST_RATE = 1_000_000
 
 OptionsT = TypeVar("OptionsT", covariant=True)
-# A file is "alone", or one of several. Their names mark them as "shards", put several in each of some "splits", or
-# leave them "unnamed".
-FileSetKind: TypeAlias = Literal["alone", "shards", "splits", "unnamed"]
+# A file is "alone", or one of several. Their names show them to be "shards", say only that they are "likely shards"
+# (as a folder called parts does, or several files in each split), or leave them "unnamed".
+FileSetKind: TypeAlias = Literal["alone", "shards", "likely shards", "unnamed"]
 
 
 @dataclass(frozen=True)
 class Location:
-    """A location is one thing that was passed to `open`: a path that exists, or an object such as an h5py.File.
+    """One thing that was passed to `open`: a path that exists, or an object such as an h5py.File.
 
     A path may be a URL, or lead through an archive, so read it with these methods.
     """
@@ -39,8 +39,14 @@ class Location:
 
     @property
     def path(self) -> Path | None:
-        """This is the absolute path, or None for an object."""
+        """The absolute path, or None for an object."""
         return self.value if isinstance(self.value, Path) else None
+
+    def required_path(self) -> Path:
+        """Return the path, for a format that reads no object."""
+        if self.path is None:
+            raise TypeError(f"This format takes a path, not a {type(self.value).__name__}. Leave format= out.")
+        return self.path
 
     def is_file(self) -> bool:
         """Tell whether this is an ordinary file."""
@@ -64,11 +70,10 @@ class Location:
 
     def file(self) -> File:
         """Return the file as it is now, for columns to read."""
-        if self.path is None:
-            raise TypeError(f"This format takes the path of a file, not a {type(self.value).__name__}.")
+        path = self.required_path()
         if not self.is_file():
-            raise DataError(f"{self.path}: not a file. Pass a file, or a glob of files.")
-        return paths.file_at(self.path)
+            raise DataError(f"{path}: not a file. Pass a file, or a glob of files.")
+        return paths.file_at(path)
 
     def children(self) -> list[Location]:
         """Return what lies directly in this folder, by name. Anything but a folder has no children."""
@@ -77,9 +82,14 @@ class Location:
         return [Location(self.path / name) for name, _ in sorted(paths.scan(self.path))]
 
 
+def paths_of(locations: Sequence[Location]) -> list[str]:
+    """Return the path of each location, for a format that reads no object."""
+    return [str(location.required_path()) for location in locations]
+
+
 @dataclass(frozen=True)
 class Request(Generic[OptionsT]):
-    """A request is what the user asked `open` for. Its names are the source's own, as the user spelt them.
+    """What the user asked `open` for. Its names are the source's own, as the user spelt them.
 
     `open` renames and orders the fields afterwards.
     """
@@ -99,6 +109,8 @@ class Request(Generic[OptionsT]):
     file_set: FileSetKind = "alone"
     # Whether only the fields' classes and types are wanted, so that a format may leave out rows.
     only_schema: bool = False
+    # The fields, by their new names, whose tags hold spaces in the training data, so that spaces do not divide them.
+    spaced_tags: tuple[str, ...] = ()
 
     def with_options(self, **changes: object) -> Request[OptionsT]:
         """Return the same request with some options changed."""
@@ -110,11 +122,11 @@ class Request(Generic[OptionsT]):
 
 
 class Format(Protocol):
-    """A format reads one kind of source. It is a module, or a class that takes no arguments."""
+    """Reads one kind of source. It is a module, or a class that takes no arguments."""
 
     @property
     def Options(self) -> Any:
-        """This dataclass, whose fields are made by `option`, gives `open`'s arguments, recipes' keys and the flags."""
+        """A dataclass, whose fields are made by `option`. It gives `open`'s arguments, recipes' keys and the flags."""
 
     def recognises(self, location: Location) -> bool:
         """Tell quickly, by content, whether the format can read `location`."""
@@ -129,7 +141,7 @@ def option(help: str, *, default: Any = None, metavar: str | None = None) -> Any
 
 
 class Declared(NamedTuple):
-    """This is one option. `kinds` has the alternatives of its annotation, without None."""
+    """One option. `kinds` has the alternatives of its annotation, without None."""
 
     kinds: tuple[Any, ...]
     help: str
@@ -146,10 +158,11 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
 def declared_options(options: Any) -> dict[str, Declared]:
     """Return the fields of a format's `Options`, by name."""
     hints = typing.get_type_hints(options)
-    return {
-        one.name: Declared(alternatives(hints[one.name]), one.metadata.get("help", ""), one.metadata.get("metavar"))
-        for one in dataclasses.fields(options)
-    }
+    declared = {}
+    for field in dataclasses.fields(options):
+        kinds = alternatives(hints[field.name])
+        declared[field.name] = Declared(kinds, field.metadata.get("help", ""), field.metadata.get("metavar"))
+    return declared
 
 
 def make_options(format_name: str, options: type[OptionsT], given: Mapping[str, object]) -> OptionsT:
@@ -204,7 +217,7 @@ class MediaOptions:
 
 @dataclass(frozen=True)
 class LabelOptions(MediaOptions):
-    """These are the options of every format that gives labels for image files."""
+    """The options of every format that gives labels for image files."""
 
     classes: int | Sequence[str] | Mapping[str, int | Sequence[str]] | None = option(
         "The classes of a label in order, or their number.", metavar="NAMES"
@@ -213,13 +226,14 @@ class LabelOptions(MediaOptions):
 
 @dataclass(frozen=True)
 class FieldLabelOptions(LabelOptions):
-    """With these options, `classes` may name a field as `fields` renames it."""
+    """Options in which `classes` may name a field as `fields` renames it."""
 
     def _in_source_names(self, names: Mapping[str, str]) -> Self:
         """Return the options with each renamed field in `classes` under its name in the source."""
         if not isinstance(self.classes, Mapping):
             return self
-        return dataclasses.replace(self, classes={names.get(name, name): own for name, own in self.classes.items()})
+        by_source_name = {names.get(name, name): classes for name, classes in self.classes.items()}
+        return dataclasses.replace(self, classes=by_source_name)
 
 
 _Columns: TypeAlias = Sequence[str | int] | Literal["shared", "all"]
@@ -241,7 +255,7 @@ class MatrixOptions:
 
 @dataclass(frozen=True)
 class VariableOptions(MediaOptions):
-    """These are the options of every format whose arrays may be the variables of netCDF or xarray."""
+    """The options of every format whose arrays may be the variables of netCDF or xarray."""
 
     unpack: bool | None = option("netCDF and Zarr: mask, scale and give times as xarray does, or read as stored.")
     along: str | Literal[0] | None = option(

@@ -30,7 +30,7 @@ _MOST_LOADED_BYTES = 1 << 24
 
 
 class _SlicedColumn(Column):
-    """This reads an object such as a Zarr or Dask array by slices of rows, on one thread at a time."""
+    """Reads an object such as a Zarr or Dask array by slices of rows, on one thread at a time."""
 
     def __init__(self, array: Any) -> None:
         self.field = Field(array.dtype.newbyteorder("="), tuple(map(int, array.shape[1:])))
@@ -69,7 +69,7 @@ class _SlicedColumn(Column):
 
 
 class _KnownByValues(Wrapper):
-    """This has the fingerprint that its values would have in memory, so that a saved state serves for both."""
+    """A column with the fingerprint that its values would have in memory, so that a saved state serves for both."""
 
     _fingerprint = ""
 

@@ -13,18 +13,25 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from batchwell.dataset.table import Source, Table, join_tables
-from batchwell.errors import DataError, listing
+from batchwell.errors import DataError, first_and_count, listing
 from batchwell.formats.api import FileSetKind
-from batchwell.formats.layout.names import in_natural_order, in_split_order, is_media_name, without_split_words
+from batchwell.formats.layout.names import (
+    distinguishing_letters,
+    in_natural_order,
+    in_split_order,
+    is_media_name,
+    without_split_words,
+)
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.shards import folder_files, folder_of_given, names_of_given, split_of_each
 from batchwell.formats.layout.signatures import refuse_versioned_table
-from batchwell.formats.layout.words import ANNOTATION, FIELD, LABEL, SHARD, TEXT_FILE, has_word
+from batchwell.formats.layout.words import ANNOTATION, FIELD, LABEL, SHARD, SHARD_FOLDER, TEXT_FILE, has_word
 from batchwell.io.paths import exists, matches, scan, survey
 from batchwell.io.store import Unlisted
 from batchwell.io.urls import as_path, is_url, scrubbed
 
 _NUMBER_RANGE, _MOST_NUMBERED = re.compile(r"\{([0-9]{1,18})\.\.([0-9]{1,18})\}"), 1 << 20
+_SHARD_OF_COUNT = re.compile("[0-9][-_]of[-_][0-9]")
 _SAME_TYPE = {".hdf5": ".h5", ".hdf": ".h5", ".he5": ".h5", ".nc4": ".nc", ".parq": ".parquet", ".pq": ".parquet"}
 
 
@@ -153,7 +160,7 @@ def require_one_field(paths: Sequence[Path]) -> None:
 def refuse_unread_labels(folder: Path, names: Sequence[str], others: Sequence[str], source: Source) -> None:
     """Refuse the files of a folder if their subfolders, or a table beside them, may be their labels."""
     columns = [name for table in source.tables() for name in table.columns]
-    subfolders = {re.sub("[^a-z]", "", without_split_words(os.path.dirname(name))): name for name in names}
+    subfolders = {distinguishing_letters(os.path.dirname(name)): name for name in names}
     tables = [name for name in others if TEXT_FILE.fullmatch(name) and has_word(name, ANNOTATION)]
     is_labelled = any(has_word(name, LABEL) or name.lower() == "y" for name in columns)
     if not is_labelled and (tables or len(subfolders) > 1):
@@ -170,7 +177,7 @@ def require_one_name(paths: Sequence[Path]) -> None:
     if any(path.suffix != ".npy" for path in paths):
         return
     folder, names = folder_of_given(list(map(str, paths))), names_of_given(list(map(str, paths)))
-    examples = {re.sub("[^a-z]", "", without_split_words(name)): name for name in reversed(names)}
+    examples = {distinguishing_letters(name): name for name in reversed(names)}
     if len(examples) == 1:
         return
     choices: list[Choice] = [({"records": "/"}, "each file is one sample, with no label")]
@@ -186,19 +193,21 @@ def require_one_name(paths: Sequence[Path]) -> None:
     )
 
 
+def _is_named_as_shard(path: Path) -> bool:
+    is_counted = _SHARD_OF_COUNT.search(path.name) is not None
+    return is_counted or has_word(path.name, SHARD) or has_word(path.parent.name, SHARD_FOLDER)
+
+
 def file_set_kind(paths: Sequence[Path]) -> FileSetKind:
     """Say what the names of some files tell of whether each holds many rows."""
     if len(paths) == 1:
         return "alone"
-    if all(
-        has_word(f"{path.parent.name}/{path.name}", SHARD) or re.search("[0-9][-_]of[-_][0-9]", path.name)
-        for path in paths
-    ):
+    if all(map(_is_named_as_shard, paths)):
         return "shards"
     splits = split_of_each([path.name for path in paths], by_hub_names=False)
     if splits and max(Counter(splits).values()) == 1:
         return "shards"
-    return "splits" if splits else "unnamed"
+    return "likely shards" if splits or all(has_word(path.parent.name, SHARD) for path in paths) else "unnamed"
 
 
 def in_time_order(sources: Sequence[Source]) -> list[Source]:
@@ -245,7 +254,7 @@ def join_sources(sources: Sequence[Source]) -> Source:
         except DataError as error:
             splits[split] = Table(having[0].splits[split].columns, problem=str(error))
     return Source(
-        f"{first.name} and {len(sources) - 1:,} more",
+        first_and_count(first.name, len(sources)),
         first.format,
         whole,
         splits,

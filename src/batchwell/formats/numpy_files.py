@@ -160,12 +160,6 @@ def _with_text(column: Column, member: NodePath) -> Column:
 
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the file's columns and splits."""
-    if location.path is None:
-        raise TypeError(
-            f"format='numpy' takes a path, not a {type(location.value).__name__}. Use batchwell.from_arrays."
-        )
-    if not location.is_file():
-        raise DataError(f"{location.path}: not a file. Pass a .npy or .npz file, or a glob of them.")
     file = location.file()
     if location.starts_with(b"PK"):
         arrays = arrays_in_archive(file)

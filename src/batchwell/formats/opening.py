@@ -23,7 +23,12 @@ from batchwell.formats.columns.alignment import with_masks_on_grid
 from batchwell.formats.columns.timed_options import refuse_unused
 from batchwell.formats.layout import shards
 from batchwell.formats.layout.column_choice import with_chosen_columns, with_entries
-from batchwell.formats.layout.names import is_media_name, lone_entry, natural_key, without_split_words
+from batchwell.formats.layout.names import (
+    distinguishing_letters,
+    is_media_name,
+    lone_entry,
+    natural_key,
+)
 from batchwell.formats.layout.outline import outline_of_paths
 from batchwell.formats.layout.refusal import Refusal
 from batchwell.formats.layout.siblings import (
@@ -45,6 +50,7 @@ from batchwell.io.urls import as_path, is_url
 
 _MOST_COUNTS = 5
 _ARCHIVES = (".zip", ".tar")
+_SPARK_JOB_ID = re.compile("-[0-9a-f-]{36}")
 _TABLE_FILE = re.compile(r".*\.(csv|tsv|jsonl?|ndjson)(\.gz|\.zstd?|\.bz2|\.xz)?", re.IGNORECASE | re.DOTALL)
 
 
@@ -66,10 +72,16 @@ def _files_of(folder: Path) -> tuple[list[object], list[str]]:
     rest = [name for name in others if not NOTE_FILE.fullmatch(os.path.basename(name))]
     if not data and all(map(_TABLE_FILE.fullmatch, rest)):
         # Tables under unlike names, or in unlike folders, are seldom parts of one.
-        kinds = {re.sub("[^a-z]", "", without_split_words(re.sub("-[0-9a-f-]{36}", "", name))) for name in rest}
+        kinds = {distinguishing_letters(_SPARK_JOB_ID.sub("", name)) for name in rest}
         has_splits = rest and "/" not in "".join(rest) and shards.split_of_each(rest, by_hub_names=True)
         chosen = rest if len(kinds) == 1 or has_splits else []
     return [folder / name for name in chosen], sorted(set(others) - set(chosen))
+
+
+def _fields_with_spaced_tags(table: Table) -> tuple[str, ...]:
+    """Return the multi-hot fields that have a tag such as "No Finding"."""
+    fields = {name: column.field for name, column in table.columns.items()}
+    return tuple(name for name, field in fields.items() if field.shape and " " in "".join(field.classes or ()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +93,8 @@ class _Opening:
     options: Mapping[str, object]
     sort: bool | None
     only_schema: bool = False
+    # The fields, by their new names, whose tags hold spaces in the training data.
+    spaced_tags: tuple[str, ...] = ()
 
     def _reader(self, item: object, file_set: FileSetKind) -> tuple[str, Format, Request[object]]:
         name, reader = _format_of(item, self.format, self.options.get("dtype") is not None)
@@ -89,8 +103,14 @@ class _Opening:
         if options.get("missing") == "drop" and "missing" not in declared_options(reader.Options):
             del options["missing"]
         request = self.naming.request(make_options(name, reader.Options, options))
-        settings: dict[str, Any] = {"format_given": self.format is not None, "only_schema": self.only_schema}
-        return name, reader, dataclasses.replace(request, file_set=file_set, **settings)
+        request = dataclasses.replace(
+            request,
+            file_set=file_set,
+            format_given=self.format is not None,
+            only_schema=self.only_schema,
+            spaced_tags=self.spaced_tags,
+        )
+        return name, reader, request
 
     def _inside(self, item: object) -> tuple[list[object], list[str]]:
         """Return the files that a folder or an archive stands for, if any, and the names of what else it holds."""
@@ -247,7 +267,7 @@ class _Opening:
         """Give data such as `pets/val` or `test.csv` the schema of the training data that lies beside it."""
         if len(described.tables()) > 1:
             return described
-        table, has_classes = described.tables()[0], self.options.get("classes") is not None
+        table = described.tables()[0]
         names = [name for name, column in table.columns.items() if needs_training_schema(name, column, self.options)]
         try:
             training = self._training_table(source, table, names) if names and not table.problem else None
@@ -259,11 +279,8 @@ class _Opening:
             raise Refusal(described.name, cause.partition("\n")[0], [({"classes": classes}, "its own")]) from error
         if training is None:
             return described
-        if self.options.get("multilabel") and not has_classes:
-            # Only training's tags tell whether "No Finding" is one or two. New tags are an error, and so join by name.
-            tags = {name: column.field.classes for name, column in training[0].columns.items() if column.field.shape}
-            with contextlib.suppress(DataError):
-                described = dataclasses.replace(self, options={**self.options, "classes": tags}).describe(source)
+        if self.options.get("multilabel") and (spaced := _fields_with_spaced_tags(training[0])):
+            described = dataclasses.replace(self, spaced_tags=spaced).describe(source)
         return described.with_tables(lambda table: like_training(table, training[0], (described.name, training[1])))
 
 

@@ -76,8 +76,8 @@ def formats() -> dict[str, EntryPoint]:
 
 @functools.cache
 def _format(name: str) -> Format:
-    found = load(formats()[name])
-    return cast(Format, found() if isinstance(found, type) else found)
+    reader = load(formats()[name])
+    return cast(Format, reader() if isinstance(reader, type) else reader)
 
 
 @functools.cache
@@ -99,12 +99,12 @@ def _usable_formats() -> Iterator[tuple[str, Format]]:
 
 def all_options() -> dict[str, list[Declared]]:
     """Return the options of all formats by name. Each has its distinct declarations, the built-in one first."""
-    found: dict[str, list[Declared]] = {}
-    for _, one in sorted(_usable_formats(), key=lambda item: item[0] not in _BUILT_IN):
-        for name, declared in declared_options(one.Options).items():
-            if declared not in found.setdefault(name, []):
-                found[name].append(declared)
-    return found
+    options: dict[str, list[Declared]] = {}
+    for _, reader in sorted(_usable_formats(), key=lambda item: item[0] not in _BUILT_IN):
+        for name, declared in declared_options(reader.Options).items():
+            if declared not in options.setdefault(name, []):
+                options[name].append(declared)
+    return options
 
 
 def _refuse_rivals(location: Location, name: str) -> None:
@@ -125,20 +125,16 @@ def find_format(location: Location, name: str | None, has_dtype: bool = False) -
         if name not in formats():
             raise ValueError(unknown("format", name, formats()))
         return name, _format(name)
-    for found, candidate in _usable_formats():
-        if has_dtype and found in _TOKEN_FILES + _EASILY_MISTAKEN and location.is_file():
+    for candidate, reader in _usable_formats():
+        if has_dtype and candidate in _TOKEN_FILES + _EASILY_MISTAKEN and location.is_file():
             return "binary", _format("binary")
-        if (
-            found == _EASILY_MISTAKEN[0]
-            and location.path
-            and location.is_file()
-            and (known := known_file(location.path))
-        ):
+        is_first_guess = candidate == _EASILY_MISTAKEN[0] and location.is_file()
+        if is_first_guess and location.path and (known := known_file(location.path)):
             raise DataError(f"{location.path}: {known}")
         try:
-            if candidate.recognises(location):
-                _refuse_rivals(location, found)
-                return found, candidate
+            if reader.recognises(location):
+                _refuse_rivals(location, candidate)
+                return candidate, reader
         except DataError:
             # Numbers that start as a zip does would be reported as a damaged one.
             if not has_dtype:

@@ -19,6 +19,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows
+from batchwell._native.pickling import attributes_except
 from batchwell.errors import DataError, as_data_error
 from batchwell.io import tar_index
 from batchwell.io.context import ReadContext
@@ -175,7 +176,7 @@ class ArchiveStore(Store):
         )
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name not in ("_folders", "_streams", "_inflated")}
+        return attributes_except(self, "_folders", "_streams", "_inflated")
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _inflated=[], _streams=weakref.WeakKeyDictionary())

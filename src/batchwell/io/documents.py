@@ -37,5 +37,5 @@ def load_yaml(text: str | bytes, where: str) -> Any:
     except RecursionError:
         raise DataError(f"{where}: the YAML is nested too deeply, or an alias refers to itself. Flatten it.") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise DataError(f"{where}: this is not sound YAML: {' '.join(str(error).split()):.300}. Correct it.") from None
+        raise DataError(f"{where}: this is not valid YAML: {' '.join(str(error).split()):.300}. Correct it.") from None
     raise DataError(f"{where}: the YAML's aliases expand to over {_MOST_VALUES:,} values. Remove those not needed.")

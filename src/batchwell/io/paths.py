@@ -279,3 +279,10 @@ def read_small(path: AnyPath, limit: int) -> bytes:
         if file.size > limit:
             raise DataError(f"{path}: the file is over the limit of {limit >> 20} MiB. Restore or remove it.")
         return file.read(0, file.size)
+
+
+def shared_folder(paths: Sequence[str]) -> str:
+    """Return the start that all of `paths` share, up to and with its last slash. That may be empty."""
+    # `commonpath` would drop a slash of a URL, and is several times slower.
+    shared = os.path.commonprefix(list(paths))  # noqa: RUF071
+    return shared[: max(shared.rfind("/"), shared.rfind(os.sep)) + 1]

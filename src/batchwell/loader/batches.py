@@ -16,6 +16,7 @@ import numpy as np
 from batchwell._native.arrays import Rows, Values
 from batchwell._native.generators import Generators, held_generators
 from batchwell._native.hashing import derive_key
+from batchwell._native.pickling import attributes_except
 from batchwell.dataset.blocks import bad_rows
 from batchwell.dataset.collate import Parts, plain, sample_at
 from batchwell.dataset.column import Column
@@ -238,7 +239,7 @@ class BatchBuilder:
         return held_generators(code if self.runs_users_code else ())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "held_generators"}
+        return attributes_except(self, "held_generators")
 
     @property
     def joins_steps(self) -> bool:

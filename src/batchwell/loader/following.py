@@ -132,10 +132,10 @@ class Follower:
     def take(self, count: int, context: ReadContext) -> list[Values] | None:
         """Return each column's batch of the next `count` rows, or None if one of their blocks is damaged.
 
-        The sound ones among them are then left in the allowance's `salvage`.
+        The intact ones among them are then left in the allowance's `salvage`.
         """
         batches: list[Values] = []
-        sound_rows: list[Array] = []
+        intact_rows: list[Array] = []
         done = filled = 0
         self._allowance.salvage.cache = None
         while done < count:
@@ -147,10 +147,10 @@ class Follower:
             batches = batches or [self._stretch.cache.blank(at, count, context) for at in range(len(self._columns))]
             given, rows = self._give(self._stretch, batches, filled, count - done, context)
             done, filled = done + given, filled + len(rows)
-            sound_rows.append(rows)
+            intact_rows.append(rows)
         if filled == count:
             return batches
-        self._allowance.salvage.keep(self._columns, np.concatenate(sound_rows), batches)
+        self._allowance.salvage.keep(self._columns, np.concatenate(intact_rows), batches)
         return None
 
     def _give(
@@ -158,7 +158,7 @@ class Follower:
     ) -> tuple[int, Array]:
         """Give up the next rows as far as they are loaded, and then make a load if more are wanted.
 
-        Return how many turns that took, and the rows that were sound.
+        Return how many turns that took, and the rows that were intact.
         """
         turns = np.arange(stretch.turn, min(stretch.turn + most, len(stretch.schedule.rows)))
         if len(stretch.untried):
@@ -166,17 +166,17 @@ class Follower:
         is_damaged = stretch.is_damaged[stretch.turn : stretch.turn + len(turns)]
         is_ready = stretch.cache.holds(turns) | is_damaged
         ready = len(turns) if is_ready.all() else int(is_ready.argmin())
-        sound = turns[:ready][~is_damaged[:ready]] if is_damaged.any() else turns[:ready]
+        intact = turns[:ready][~is_damaged[:ready]] if is_damaged.any() else turns[:ready]
         for column, batch in enumerate(batches):
-            stretch.cache.copy(column, sound, batch, start, is_last_use=True)
-        stretch.cache.free(sound)
+            stretch.cache.copy(column, intact, batch, start, is_last_use=True)
+        stretch.cache.free(intact)
         stretch.turn += ready
         if ready < len(turns):
             self._load(stretch, context)
-        return ready, stretch.schedule.rows[sound]
+        return ready, stretch.schedule.rows[intact]
 
     def _load_alone(self, stretch: _Stretch, due: Rows, context: ReadContext) -> None:
-        """Load one by one the blocks of a failed load that some turns need, as most of them may be sound."""
+        """Load one by one the blocks of a failed load that some turns need, as most of them may be intact."""
         stretch.untried = untried = stretch.untried[stretch.untried >= stretch.turn]
         rows = stretch.schedule.rows[untried].astype(np.int64)
         blocks = self._blocks.holding(rows)

@@ -23,8 +23,15 @@ from batchwell.loader.shared_memory import map_memory, receive, send
 from batchwell.loader.worker_process import Job, Reply, pickled_for_workers, serve
 from batchwell.order.plan import PlannedBatch
 
-_forks = [0]
-os.register_at_fork(before=lambda: _forks.__setitem__(0, _forks[0] + 1))
+_fork_count = 0
+
+
+def _count_fork() -> None:
+    global _fork_count
+    _fork_count += 1
+
+
+os.register_at_fork(before=_count_fork)
 # The kernels that forked workers have had to load. This process loads them before it forks again.
 _wanted_kernels: set[bytes] = set()
 
@@ -35,7 +42,7 @@ class CannotSend(TypeError):
 
 def _give_back(given_back: deque[tuple[int, bool]], number: int, forks: int) -> None:
     """Return a buffer to its worker, which may reuse it unless a child that was forked meanwhile may still hold it."""
-    given_back.append((number, forks == _forks[0]))
+    given_back.append((number, forks == _fork_count))
 
 
 class _Forked:
@@ -102,7 +109,7 @@ class WorkerProcess:
             # The mapping is private, so that a forked child does not see what is written to a batch afterwards.
             buffers = {
                 number: map_memory(
-                    descriptor, size, functools.partial(_give_back, self._given_back, number, _forks[0]), MAP_PRIVATE
+                    descriptor, size, functools.partial(_give_back, self._given_back, number, _fork_count), MAP_PRIVATE
                 )
                 for (number, size), descriptor in zip(reply.buffer_sizes, descriptors, strict=True)
             }

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import os
-import threading
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
@@ -15,6 +13,7 @@ import numpy as np
 
 from batchwell._native.arrays import Rows, Values
 from batchwell._native.hashing import digest
+from batchwell._native.threads import ProcessLock
 from batchwell.dataset.collate import OBJECTS, plain
 from batchwell.dataset.column import Column, Layout, Storage, Wrapper, ranges_of
 from batchwell.dataset.field import Field, fits, fixed_shape, sample_bytes, shared_shape, size_of, summary
@@ -30,20 +29,15 @@ T = TypeVar("T")
 
 # Rows from all over could each cost a whole block, so runs of rows are tried in a few places.
 _TRIED_PLACES, _TRIED_ROWS = 4, 8
+_users_code = ProcessLock()
 
 
 class _MapContext(BatchContext):
     """Calls users' code on one thread at a time. That draws nothing, so the global generators are left alone."""
 
-    lock = threading.RLock()
-
     def call_users_code(self, stream: str, work: Callable[[], T], is_thread_safe: bool = False) -> T:
-        with contextlib.nullcontext() if is_thread_safe else self.lock:
+        with contextlib.nullcontext() if is_thread_safe else _users_code.lock:
             return work()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_MapContext, "lock", threading.RLock()))
 
 
 class _Mapping:

@@ -194,7 +194,7 @@ def test_labels_without_an_image_are_named_or_left_out(folder):
         (f"{SPLITS}{NAMES}kpt_shape: [2]\n", "kpt_shape must be"),
         (f"{SPLITS}{NAMES}kpt_shape: [2, 3]\nflip_idx: [1, 1]\n", "flip_idx must list"),
         (f"train: elsewhere\n{NAMES}", "none of 'elsewhere' is in .* as root="),
-        (f"{SPLITS}names: [a, b\n", "not sound YAML.*line 3"),
+        (f"{SPLITS}names: [a, b\n", "not valid YAML.*line 3"),
         (f"{SPLITS}names: &all [*all]\n", "alias refers to itself"),
     ],
 )

@@ -79,6 +79,16 @@ def test_npy_files_under_plain_names_may_be_samples_or_shards(tmp_path):
     assert [len(data) for data in refused(tmp_path / "*.npy", "one sample or many")] == [3, 15]
 
 
+def test_a_folder_called_parts_does_not_make_the_lines_of_pictures_samples(tmp_path):
+    for folder, shape in {"parts": (32, 48), "chunks": (100, 8), "shards": (32, 48)}.items():
+        (tmp_path / folder).mkdir()
+        for number in range(3):
+            np.save(tmp_path / folder / f"{number}.npy", ramp(*shape, dtype="f4"))
+    assert [len(data) for data in refused(tmp_path / "parts" / "*.npy", "may be one sample")] == [3, 96]
+    assert len(bw.open(tmp_path / "chunks" / "*.npy")) == 300
+    assert len(bw.open(tmp_path / "shards" / "*.npy")) == 96
+
+
 @pytest.mark.parametrize(
     ("name", "shapes"),
     [("a", {"x": (32, 32), "y": (32,)}), ("a", {"x": (50, 32, 32, 3)}), ("shard", {"spectra": (64, 64)})],

@@ -229,3 +229,13 @@ def test_tags_are_divided_as_in_the_training_sibling(tmp_path):
     (tmp_path / "test.csv").write_text("x,tags\n1,Mass|Edema\n2,Mass\n")
     assert values(bw.open(tmp_path / "val.csv", multilabel="tags"), "tags") == [[0, 0, 1]] * 2
     assert values(bw.open(tmp_path / "test.csv", multilabel="tags"), "tags") == [[0, 1, 0, 1], [0, 1, 0, 0]]
+
+
+@pytest.mark.parametrize("classes", [None, {"tags": None}, {"label": ["b", "a"]}])
+@pytest.mark.parametrize("name", ["tags", "findings"])
+def test_a_new_tag_and_given_classes_do_not_make_spaces_divide_the_training_tags(tmp_path, classes, name):
+    (tmp_path / "train.csv").write_text("tags,label\nNo Finding,a\nMass|Hernia,b\n")
+    (tmp_path / "test.csv").write_text("tags,label\nNo Finding,b\nLung Opacity,b\n")
+    test = bw.open(tmp_path / "test.csv", multilabel="tags", classes=classes, fields={name: "tags", "label": "label"})
+    assert test.fields[name].classes == ("Hernia", "Mass", "No Finding", "Lung Opacity")
+    assert values(test, name) == [[0, 0, 1, 0], [0, 0, 0, 1]]

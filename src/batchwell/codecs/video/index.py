@@ -325,7 +325,7 @@ def check_pixels(height: int, width: int, max_pixels: int) -> None:
     """Raise BadVideoError if frames of this size are over the limit."""
     if height * width > max_pixels:
         raise BadVideoError(
-            f"the video has {width:,} x {height:,} pixels, over the limit of {max_pixels:,}. If it is sound, pass "
+            f"the video has {width:,} x {height:,} pixels, over the limit of {max_pixels:,}. If that is meant, pass "
             f"max_pixels={height * width} when opening the data."
         )
 

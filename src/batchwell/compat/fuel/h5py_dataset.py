@@ -261,7 +261,7 @@ class H5PYDataset(FuelDataset):
         """Return each source's rows in the union of `splits`."""
         _check_splits(h5file, splits)
         rows = {}
-        # The order of examples must not depend on which sources were chosen, so all that are sound have a say in it.
+        # The order of examples must not depend on which sources were chosen, so all that are valid have a say in it.
         for source in sorted({*H5PYDataset.get_all_sources(h5file), *sources}):
             try:
                 rows[source] = _rows_by_split(h5file, splits, source)

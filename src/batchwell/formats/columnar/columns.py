@@ -6,7 +6,6 @@ import bisect
 import contextlib
 import functools
 import itertools
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
@@ -16,6 +15,7 @@ import pyarrow as pa
 
 from batchwell._native.arrays import Rows, Values, offsets_of, part_at
 from batchwell._native.hashing import digest
+from batchwell._native.threads import ProcessLock
 from batchwell.dataset.column import Column, Layout, Storage
 from batchwell.dataset.field import fixed_shape, size_of
 from batchwell.dataset.memory import SAMPLED_ROWS, TextColumn, content_digest
@@ -38,16 +38,7 @@ _OBJECT_BYTES = 128
 _PROBED_ROWS = 16
 
 # Workers wait for one of them to build an index, rather than each building it.
-_indexing = threading.RLock()
-
-
-def _after_fork() -> None:
-    global _indexing
-    _indexing = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+_indexing = ProcessLock()
 
 
 def _picked(piece: pa.Array, places: Rows, are_distinct: bool) -> pa.Array:
@@ -286,7 +277,7 @@ class WholeValues(SpanColumn):
     def _index(self, owners: Rows) -> Rows:
         """Return the spans of all the rows, of which at least those in these files are known."""
         if self._spans is None or not self._indexed[owners].all():
-            with _indexing:
+            with _indexing.lock:
                 missing = np.unique(owners[~self._indexed[owners]]).tolist()
                 if self._spans is None:
                     self._spans = np.empty((2, len(self)), np.int64)

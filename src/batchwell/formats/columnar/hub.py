@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchwell.errors import DataError, as_data_error, listing, unknown
-from batchwell.formats.api import Location
+from batchwell.errors import DataError, as_data_error, first_and_count, listing, unknown
+from batchwell.formats.api import Location, paths_of
 from batchwell.formats.layout.names import wrapper_in_archive
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.shards import (
@@ -39,7 +39,7 @@ _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Layout:
+class HubLayout:
     """The files of each split, and what the folder says of their columns."""
 
     name: str
@@ -162,7 +162,7 @@ def holds_tables(location: Location, suffixes: tuple[str, ...]) -> bool:
     return bool(only_files(top, suffixes))
 
 
-def _saved_layout(name: str, top: str) -> Layout:
+def _saved_layout(name: str, top: str) -> HubLayout:
     """Return the layout of a folder that `save_to_disk` wrote."""
     folders, features = {"train": top}, {}
     if is_file(path := os.path.join(top, _SPLITS)):
@@ -181,7 +181,7 @@ def _saved_layout(name: str, top: str) -> Layout:
     if len(folders) == 1 and is_file(path := os.path.join(folder, _INFO)):
         with _parsing(path):
             features = dict(_json(path).get("features") or {})
-    return Layout(name, top, splits, features)
+    return HubLayout(name, top, splits, features)
 
 
 def _card_feature(kind: Any) -> dict[str, Any] | None:
@@ -236,7 +236,7 @@ def _chosen_config(where: str, configs: dict[str, dict[str, Any]], asked: str | 
     return candidates[0]
 
 
-def _folder_layout(name: str, top: str, suffixes: tuple[str, ...], asked: str | None) -> Layout:
+def _folder_layout(name: str, top: str, suffixes: tuple[str, ...], asked: str | None) -> HubLayout:
     """Return the layout of the configuration that is `asked` for, or else of the default one."""
     # `datasets` keeps the results of `map` beside the data.
     files = [file for file in data_files(top, despite_images=True) if file.lower().endswith(suffixes)]
@@ -264,21 +264,19 @@ def _folder_layout(name: str, top: str, suffixes: tuple[str, ...], asked: str | 
     used = set(itertools.chain.from_iterable(splits.values()))
     skipped = [f"the configuration {other}" for other in configs if other != chosen]
     skipped += [file for file in files if os.path.join(top, file) not in used]
-    return Layout(name, top, splits, features, skipped)
+    return HubLayout(name, top, splits, features, skipped)
 
 
-def read_layout(locations: Sequence[Location], suffixes: tuple[str, ...], config: str | None) -> Layout:
+def read_layout(locations: Sequence[Location], suffixes: tuple[str, ...], config: str | None) -> HubLayout:
     """Return the layout of one folder, or of some files."""
     first = locations[0]
-    if first.path is None:
-        raise TypeError(f"This format takes a path, not a {type(first.value).__name__}. Leave format= out.")
-    name, is_one_folder = str(first.path), len(locations) == 1 and first.is_folder()
+    paths = paths_of(locations)
+    name = paths[0]
+    is_one_folder = len(locations) == 1 and first.is_folder()
     if is_one_folder and not is_saved(first):
         return _folder_layout(name, _top(first), suffixes, config)
     if config is not None:
         raise ValueError(f"{name}: config= chooses among the configurations of a folder that has some. Leave it out.")
     if is_one_folder:
         return _saved_layout(name, _top(first))
-    paths = [str(location.path) for location in locations]
-    name = f"{name} and {len(paths) - 1:,} more" if len(paths) > 1 else name
-    return Layout(name, folder_of_given(paths), splits_of_given(paths))
+    return HubLayout(first_and_count(name, len(paths)), folder_of_given(paths), splits_of_given(paths))

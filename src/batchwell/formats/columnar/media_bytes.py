@@ -11,6 +11,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
+from batchwell._native.pickling import attributes_except
 from batchwell.dataset.collate import OBJECTS
 from batchwell.dataset.column import Column, Wrapper
 from batchwell.dataset.memory import TextColumn
@@ -33,7 +34,7 @@ class ImageBytes(Wrapper):
         self._remote = remote_store() if is_url(root) else None
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_all_names"}
+        return attributes_except(self, "_all_names")
 
     @functools.cached_property
     def _all_names(self) -> TextColumn:

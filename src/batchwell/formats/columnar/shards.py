@@ -125,7 +125,7 @@ class FileShard(Shard):
             if not 0 <= length <= MOST_GROUP_ROWS:
                 raise DataError(
                     f"{self.name}: a group has {length:,} rows, and the limit is {MOST_GROUP_ROWS:,}. If the file is "
-                    "sound, write it with smaller groups."
+                    "intact, write it with smaller groups."
                 )
 
     def scan_for_nulls(self, leaf: Leaf, groups: Iterable[int] | None = None) -> bool:

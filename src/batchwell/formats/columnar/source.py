@@ -19,7 +19,7 @@ from batchwell.dataset.views import RowView
 from batchwell.errors import DataError
 from batchwell.formats.api import Request
 from batchwell.formats.columnar.fields import Fields
-from batchwell.formats.columnar.hub import Layout
+from batchwell.formats.columnar.hub import HubLayout
 from batchwell.formats.columnar.shards import FileShard, MemoryShard
 from batchwell.formats.columns.labels import folder_labels
 from batchwell.formats.columns.spans import FileGroup
@@ -48,7 +48,7 @@ def _partitions(root: str, paths: list[str]) -> dict[str, Column]:
 
 
 def describe_files(
-    layout: Layout, format_name: str, open_shard: Callable[[File], FileShard], request: Request[Any]
+    layout: HubLayout, format_name: str, open_shard: Callable[[File], FileShard], request: Request[Any]
 ) -> Source:
     """Return the source whose splits are these files."""
 

@@ -70,10 +70,6 @@ def take(array: pa.Array, places: Rows) -> pa.Array:
         return pa.concat_arrays([array.slice(place, 1) for place in places.tolist()])
 
 
-def _edges(lengths: Rows) -> Rows:
-    return offsets_of(lengths)
-
-
 def _row_of(place: int, lengths: list[Rows]) -> int:
     """Return the row that holds the item at `place` below these levels."""
     for level in reversed(lengths):
@@ -84,7 +80,7 @@ def _row_of(place: int, lengths: list[Rows]) -> int:
 def nested(items: list[Any], lengths: list[Rows]) -> list[Any]:
     """Put items back into the lists of each level."""
     for level in reversed(lengths):
-        items = [items[start:stop] for start, stop in itertools.pairwise(_edges(level).tolist())]
+        items = [items[start:stop] for start, stop in itertools.pairwise(offsets_of(level).tolist())]
     return items
 
 
@@ -194,7 +190,7 @@ def _shaped(flat: Array, leaf: Leaf, lengths: list[Rows]) -> Values:
         if (differing := level != np.repeat(wanted, counts)).any():
             cause = f"the value is null, or its lists differ in length, so it has no shape {leaf.shape}. {_AS_TEXT}"
             raise BadValue(_row_of(int(differing.argmax()), lengths[:depth]), cause)
-        edges = _edges(level)[edges]
+        edges = offsets_of(level)[edges]
     shape = [size for size in leaf.shape if size is not None]
     if len(shape) == len(leaf.shape):
         if present.all() or 0 in shape:

@@ -136,7 +136,7 @@ class FileBytes(Column):
     def _too_large(self, row: int, size: int) -> DataError:
         return DataError(
             f"{self.locate(row)}: the file has {size:,} bytes, over the limit of {self._largest:,} that "
-            "follows from the limit on pixels. If it is sound, raise max_pixels= when opening the data."
+            "follows from the limit on pixels. If that is meant, raise max_pixels= when opening the data."
         )
 
     def read_one(self, row: int) -> Bytes:

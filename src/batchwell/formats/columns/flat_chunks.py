@@ -12,6 +12,7 @@ from typing import cast
 import numpy as np
 
 from batchwell._native.arrays import DType, Rows, as_bytes, ceil_div, made_native
+from batchwell._native.pickling import attributes_except
 from batchwell.codecs import chunk_tables as t
 from batchwell.codecs.chunks import ChunkReader
 from batchwell.dataset.column import Column, Read, ReadRuns, Region, Wrapper
@@ -72,7 +73,7 @@ class _FlatChunks(Wrapper):
         self._stored = stored
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_read_alone"}
+        return attributes_except(self, "_read_alone")
 
     @functools.cached_property
     def _read_alone(self) -> ReadRuns:
@@ -93,7 +94,7 @@ class _FlatChunks(Wrapper):
 
 
 def with_joinable_runs(column: Column, stored: DType) -> Column:
-    """Return a flat column of the type `stored`, made faster to read beside others if all its chunks are sound."""
+    """Return a flat column of the type `stored`, made faster to read beside others if all its chunks are intact."""
     if not isinstance(column, ChunkedColumn) or not len(column) or stored.newbyteorder("=") != column.field.dtype:
         return column
     reader, step = column.grid.reader, column.grid.chunks[0]

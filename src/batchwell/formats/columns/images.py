@@ -29,7 +29,6 @@ from batchwell.codecs.headers import HEAD_BYTES, read_header
 from batchwell.codecs.image import EncodedImage, ImageDecoder, UnreadImage
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field, decoded, summary
-from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
 from batchwell.formats.api import MediaOptions, Request
@@ -289,8 +288,3 @@ def images_if_signed(column: Column, request: Request[MediaOptions], name: str, 
     from batchwell.codecs import pillow
 
     return _images(column, request, name, None, files) if any(map(pillow.is_image, signed)) else column
-
-
-def image_files(root: str, names: TextColumn, request: Request[MediaOptions], name: str) -> Column:
-    """Return a column of the images at `names`, which are absolute or relative to the absolute path `root`."""
-    return image_column(FileBytes(root, names, _decoding(request.options).max_pixels), request, name)

@@ -40,7 +40,7 @@ def read_header(where: str, read: Callable[[int], bytes], file_size: int) -> Npy
     except DataError:
         raise
     except ValueError as error:
-        raise DataError(f"{where}: not a sound NumPy array: {error!s:.200}. Restore it from its source.") from error
+        raise DataError(f"{where}: not a valid NumPy array: {error!s:.200}. Restore it from its source.") from error
     if not header.dtype.hasobject and header.size + header.data_size > file_size:
         raise DataError(
             f"{where}: an array of shape {header.shape} ends at byte {header.size + header.data_size:,}, but there "

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -16,6 +15,8 @@ import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows, Values, ceil_div, offsets_of
 from batchwell._native.hashing import digest
+from batchwell._native.pickling import attributes_except
+from batchwell._native.threads import ProcessLock
 from batchwell.dataset.column import FileColumn, Storage
 from batchwell.dataset.field import Field, fixed_shape
 from batchwell.errors import DataError
@@ -37,9 +38,7 @@ _MOST_AT_ONCE = 256 << 20
 _PART_BYTES = 32 << 20
 
 # Workers that start together need the same shards: one indexes them, under one progress bar, while the others wait.
-_indexing = [threading.Lock()]
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _indexing.__setitem__(0, threading.Lock()))
+_indexing = ProcessLock()
 
 
 class Pieces(NamedTuple):
@@ -87,7 +86,7 @@ def index_each(files: Sequence[File], index: Callable[[int], T]) -> Iterator[T]:
             yield result
 
 
-def sound_first_rows(read: Callable[[Rows, ReadContext], T], count: int) -> list[T]:
+def intact_first_rows(read: Callable[[Rows, ReadContext], T], count: int) -> list[T]:
     """Return `read` of the first `count` rows together or, if that fails, of each one that is undamaged.
 
     A damaged record thus does not stop the data from opening. Reading it raises again.
@@ -131,7 +130,7 @@ class Shards(FileGroup, ABC):
         self._first_edges = np.full(len(self.files), -1, np.int64)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name not in ("_edges", "_first_edges")}
+        return attributes_except(self, "_edges", "_first_edges")
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -151,7 +150,7 @@ class Shards(FileGroup, ABC):
 
     def index(self, shards: Iterable[int]) -> None:
         """Load the index of each of these shards that has none yet."""
-        with _indexing[0]:
+        with _indexing.lock:
             missing = [shard for shard in shards if self._first_edges[shard] < 0]
             files = [self.files[shard] for shard in missing]
             if missing:

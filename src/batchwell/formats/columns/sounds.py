@@ -17,6 +17,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Bytes, Rows, Values, as_bytes
 from batchwell._native.hashing import digest
+from batchwell._native.pickling import attributes_except
 from batchwell.codecs.encoded import Decoder
 from batchwell.codecs.sound.decoding import SoundDecoding, inspect_sound
 from batchwell.codecs.sound.mp3 import Mp3Sound
@@ -118,7 +119,7 @@ class SoundColumn(Wrapper):
         self._remembered: dict[tuple[object, int], StoredSound] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        return {**{name: value for name, value in vars(self).items() if name != "_lengths"}, "_remembered": {}}
+        return {**attributes_except(self, "_lengths"), "_remembered": {}}
 
     def expect(self, usual_seconds: float) -> None:
         """Take note of how long a row usually is, which says how much memory it takes and if it is worth caching."""

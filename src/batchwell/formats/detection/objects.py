@@ -24,8 +24,8 @@ from batchwell.dataset.table import Table
 from batchwell.errors import DataError, listing
 from batchwell.formats.api import LabelOptions, Request, option
 from batchwell.formats.columns.file_bytes import FileBytes
-from batchwell.formats.columns.images import image_files
 from batchwell.formats.columns.labels import Classes, class_indices, column_named, parse_classes
+from batchwell.formats.columns.media import media_files
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently
@@ -262,7 +262,7 @@ def detection_table(root: str, images: list[str], objects: Objects | None, reque
     paths, options = paths_from(root, images), request.options
     stems = TextColumn(os.path.splitext(os.path.basename(path))[0] for path in images)
     if objects is None:
-        columns = {"image": image_files(root, paths, request, "image"), "path": paths}
+        columns = {"image": media_files(root, paths, request, "image", "image"), "path": paths}
         return Table(columns, stems=stems, files=FilePaths(root, paths))
     order = np.argsort(objects.owners, kind="stable")
     edges = np.searchsorted(objects.owners[order], np.arange(len(images) + 1)).tolist()
@@ -280,7 +280,7 @@ def detection_table(root: str, images: list[str], objects: Objects | None, reque
     sizes = np.zeros((len(images), 2), np.int64) if objects.sizes is None else objects.sizes
     if not sizes.all():
         sizes = np.where(sizes.all(axis=1, keepdims=True), sizes, _image_sizes(root, paths, options))
-    image = _AnnotatedImages(image_files(root, paths, request, "image"), sizes)
+    image = _AnnotatedImages(media_files(root, paths, request, "image", "image"), sizes)
 
     def points(values: Array, kind: str) -> Column:
         column = by_image(values, kind)

@@ -15,7 +15,7 @@ from batchwell.errors import DataError
 from batchwell.formats.api import Location, Request
 from batchwell.formats.detection import folders, voc, yolo_layout
 from batchwell.formats.detection.objects import Objects, RootOptions
-from batchwell.formats.detection.yolo_layout import LABEL_FILES, Layout
+from batchwell.formats.detection.yolo_layout import LABEL_FILES, YoloLayout
 from batchwell.io.paths import is_file
 
 Options = RootOptions
@@ -66,7 +66,7 @@ def _numbers(words: list[str], keypoints: tuple[int, int]) -> tuple[float, ...]:
     return numbers[0], (left + right) / 2, (top + bottom) / 2, right - left, bottom - top
 
 
-def _objects(layout: Layout, labels: dict[int, str]) -> Objects:
+def _objects(layout: YoloLayout, labels: dict[int, str]) -> Objects:
     """Read the label files, which are given by the rows of their images."""
     owners: list[int] = []
     line_numbers: list[int] = []
@@ -101,7 +101,7 @@ def _objects(layout: Layout, labels: dict[int, str]) -> Objects:
     return _named(objects, layout, {row: os.path.dirname(path) for row, path in labels.items()})
 
 
-def _named(objects: Objects, layout: Layout, label_folders: dict[int, str]) -> Objects:
+def _named(objects: Objects, layout: YoloLayout, label_folders: dict[int, str]) -> Objects:
     """Give the objects their classes. Those of folders that number them differently are joined by name."""
     names_in = {folder: layout.names_in(folder) for folder in dict.fromkeys(label_folders.values())}
     classes, *others = dict.fromkeys(names_in.values())

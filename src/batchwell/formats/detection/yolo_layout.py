@@ -34,7 +34,7 @@ _CONFIG_KEYS = [
 
 
 @dataclass(frozen=True)
-class Layout:
+class YoloLayout:
     """Where each split's images are, and what the numbers in their label files mean."""
 
     # The paths of the images start here.
@@ -153,7 +153,7 @@ def _entries(path: str, config: dict[Any, Any]) -> dict[str, list[str]]:
     return {split: list(dict.fromkeys(entries)) for split, entries in splits.items()}
 
 
-def from_config(path: str, root: str | None, export: str | None = None) -> Layout:
+def from_config(path: str, root: str | None, export: str | None = None) -> YoloLayout:
     """Read a `data.yaml` or an `obj.data`. If none of its paths exists, the splits are those found in `export`."""
     config, folder = _read_config(path), os.path.dirname(path)
     entries, names, keypoints = _entries(path, config), _names(path, config), _keypoints(path, config)
@@ -165,9 +165,9 @@ def from_config(path: str, root: str | None, export: str | None = None) -> Layou
             split: [_resolved(entry, start) or joined(start, entry) for entry in entries[split]] for split in entries
         }
         if any(_has_content(place) for places in splits.values() for place in places):
-            return Layout(start, splits, names, *keypoints)
+            return YoloLayout(start, splits, names, *keypoints)
     if export:
-        return Layout(export, None, names, *keypoints)
+        return YoloLayout(export, None, names, *keypoints)
     raise DataError(
         f"{path}: none of {listing(entry for split in entries for entry in entries[split])} is in "
         f"{normalised(tried[0])}. Correct path there, or pass the folder at which they start as root=."
@@ -179,7 +179,7 @@ def configs_in(folder: str) -> list[str]:
     return list(filter(is_config, folders.documents_in(folder, _CONFIG_SUFFIXES)))
 
 
-def from_folder(folder: str, root: str | None) -> Layout:
+def from_folder(folder: str, root: str | None) -> YoloLayout:
     """Describe an export, or one split's folder, whose classes the export around it may name."""
     export = folders.export_around(folder)
     inner_configs = configs_in(folder)
@@ -191,7 +191,7 @@ def from_folder(folder: str, root: str | None) -> Layout:
         return from_config(configs[0], root or folder, folder)
     if configs:
         config = _read_config(configs[0])
-        return Layout(folder, None, _names(configs[0], config), *_keypoints(configs[0], config))
+        return YoloLayout(folder, None, _names(configs[0], config), *_keypoints(configs[0], config))
     label_folders = [LABEL_FILES.folder_for(path) for _, (path,) in sorted(LABEL_FILES.image_folders(folder).items())]
     places = filter(None, [folder, f"{folder}/labels", *label_folders, export])
-    return Layout(folder, shared_names=next(filter(None, (_listed_names(place, folder) for place in places)), ()))
+    return YoloLayout(folder, shared_names=next(filter(None, (_listed_names(place, folder) for place in places)), ()))

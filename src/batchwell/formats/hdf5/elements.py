@@ -20,7 +20,7 @@ from batchwell.formats.hdf5.files import text_of
 
 
 class UnsupportedArray(DataError):
-    """An array is sound, but cannot be part of a batch."""
+    """An array is valid, but cannot be part of a batch."""
 
 
 def unsupported(where: str, what: object) -> UnsupportedArray:

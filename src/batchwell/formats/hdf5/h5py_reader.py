@@ -152,7 +152,7 @@ class H5pyColumn(ArrayColumn):
             chunk_bytes = math.prod(chunks) * self._stored.itemsize
             check_chunk_size(location.where, chunk_bytes)
             self._block_rows = chunks[location.row_axis]
-            # Rows of another block would cost a decode, and a damaged one would fail rows that are sound.
+            # Rows of another block would cost a decode, and a damaged one would fail rows that are intact.
             self._spare_rows = 0 if element.on_heap else min(self._block_rows - 1, chunk_bytes // self._row_size)
             storage = dataclasses.replace(storage, amplification=amplification(self._shape, chunks, location.row_axis))
         self._storage = storage

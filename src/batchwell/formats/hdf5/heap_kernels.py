@@ -129,13 +129,13 @@ def walk_windows(
             if little_endian(windows, position + shift, 5) != _SIGNATURE or not 0 <= size <= end - position:
                 return free, items[_PLACE, first]
             position, end = position + _HEADER_BYTES, position + size
-        left, passed, sound = walk[_LEFT], walk[_PASSED], True
+        left, passed, is_intact = walk[_LEFT], walk[_PASSED], True
         while left and position + _HEADER_BYTES <= min(end, window_end):
             index = little_endian(windows, position + shift, 2)
             size = little_endian(windows, position + shift + 8, width)
             position, passed = position + _HEADER_BYTES, passed + 1
             if index == 0 or not 0 <= size <= end - position or passed >= _INDICES:
-                sound = False
+                is_intact = False
                 break
             item = first + last_not_above(wanted, index) if index >= wanted[0] else -1
             while item >= first and items[_INDEX, item] == index:
@@ -148,7 +148,7 @@ def walk_windows(
                     starts[items[_PLACE, item]], items[_OFFSET, item] = free, _COPIED
                 item, left = item - 1, left - 1
             position += (size + 7) // 8 * 8
-        if left and not (sound and position + _HEADER_BYTES <= end):
+        if left and not (is_intact and position + _HEADER_BYTES <= end):
             while items[_OFFSET, first]:
                 first += 1
             return free, items[_PLACE, first]

@@ -89,7 +89,7 @@ def _parse_decoding(entry: dict[str, Any]) -> PackedImages | PackedVideos:
     return options
 
 
-def _is_sound(entry: dict[str, Any]) -> bool:
+def _is_valid(entry: dict[str, Any]) -> bool:
     shape, axes, dtype = entry["shape"], entry["axes"], entry["dtype"]
     optional_lists = {"classes": str, "flip_idx": int, "columns": str}
     return (
@@ -109,7 +109,7 @@ def _is_sound(entry: dict[str, Any]) -> bool:
 
 def _parse_description(entry: dict[str, Any]) -> PackedField:
     entry = {"dtype": None, "large": [], "flip_idx": None, "columns": None, "sparse": False, "rate": None, **entry}
-    if not _is_sound(entry):
+    if not _is_valid(entry):
         raise ValueError(f"bad entry {entry!r:.200}")
     return PackedField(
         name=entry["name"],

@@ -8,10 +8,9 @@ from collections.abc import Iterable, Sequence
 import h5py
 import numpy as np
 
-from batchwell._native.arrays import DType, Rows, Values
+from batchwell._native.arrays import DType, Rows, Values, offsets_of
 from batchwell.dataset.column import Column, Wrapper
 from batchwell.dataset.matrices import entry_columns
-from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.tiles import sizes_of
 from batchwell.errors import DataError
 from batchwell.formats.hdf5.columns import array_column
@@ -51,7 +50,7 @@ class MatrixWriter:
 
     def __init__(self, file: h5py.File, path: str, parts: Sequence[MatrixToPack]) -> None:
         field, counts = parts[0].field, np.concatenate([part.entry_counts() for part in parts])
-        self._offsets = Ragged.of_lengths(np.empty(0), counts).offsets
+        self._offsets = offsets_of(counts)
         group = file.create_group(path)
         group.attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0"})
         group.attrs["shape"], group["indptr"] = (len(counts), *field.shape), self._offsets

@@ -112,10 +112,10 @@ def _refusal(
     request: Request[VariableOptions],
 ) -> DataError:
     failed = [name for name, origin in origins.items() if origin in problems]
-    sound = [name for name in origins if name not in failed]
+    usable = [name for name in origins if name not in failed]
     cause = f"not every record gives {listing(failed)}: {problems[origins[failed[0]]]}"
-    if sound and request.fields is None:
-        return Refusal(where, cause, [({"fields": sound}, "what every record has")])
+    if usable and request.fields is None:
+        return Refusal(where, cause, [({"fields": usable}, "what every record has")])
     return DataError(f"{where}: {cause} Leave that out of fields=, or narrow the records with records=.")
 
 

@@ -109,7 +109,7 @@ class SpotCheck:
             return [self._direct_values(values[name], member) for name, member in element.members.items()]
         if not element.on_heap:
             return _comparable(values, element)
-        # h5py will follow every reference of the element, so each must be sound.
+        # h5py will follow every reference of the element, so each must be intact.
         data, *_ = [self._item(element, *reference) for reference in values.reshape(-1).tolist()]
         if element.item is None:
             return [data.partition(b"\0")[0]]

@@ -27,7 +27,7 @@ from batchwell.formats.api import LabelOptions, Location, Request, option
 from batchwell.formats.columns.labels import Classes, class_name, column_named, folder_labels, is_integer, parse_classes
 from batchwell.formats.columns.media import are_sounds, media_files
 from batchwell.formats.images import belonging, librispeech, split_lists
-from batchwell.formats.images.layout import ClassFolder, Folder, Layout, read_layout, scan, tree_of
+from batchwell.formats.images.layout import ClassFolder, Folder, FolderLayout, read_layout, scan, tree_of
 from batchwell.formats.layout.corpora import corpus_tables
 from batchwell.formats.layout.metadata_files import described_folder
 from batchwell.formats.layout.names import (
@@ -40,6 +40,7 @@ from batchwell.formats.layout.names import (
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.words import is_training
 from batchwell.io.context import ReadContext
+from batchwell.io.paths import shared_folder
 
 _CORPUS_ENDING = re.compile(r"\.(txt|jsonl|ndjson)(\.gz|\.zstd?|\.bz2|\.xz)?$")
 
@@ -71,7 +72,7 @@ def _given_classes(request: Request[LabelOptions], source: str) -> Classes:
     return () if option is None else parse_classes(option)
 
 
-def _classes_of(layout: Layout, root: str) -> Classes | None:
+def _classes_of(layout: FolderLayout, root: str) -> Classes | None:
     """Return the names of the class folders, the training split's first, or None if all are numbers."""
     names = {class_name(group.name) for group in layout.every_group()} - {""}
     training_groups = (group for split, groups in layout.groups.items() if is_training(split) for group in groups)
@@ -89,7 +90,7 @@ def _classes_of(layout: Layout, root: str) -> Classes | None:
     return None if all(map(is_integer, classes)) else classes
 
 
-def _labels(layout: Layout, classes: Classes, root: str) -> Column:
+def _labels(layout: FolderLayout, classes: Classes, root: str) -> Column:
     groups = layout.every_group()
 
     def error(name: str, problem: str) -> DataError:
@@ -125,7 +126,7 @@ class _Stems(Wrapper):
         return self._stems.read_rows(rows, context)
 
 
-def _tables(root: str, layout: Layout, classes: Classes, request: Request[LabelOptions]) -> dict[str, Table]:
+def _tables(root: str, layout: FolderLayout, classes: Classes, request: Request[LabelOptions]) -> dict[str, Table]:
     """Return the table of each split in the layout."""
     paths = TextColumn(layout.files())
     counts = {split: sum(len(group.files) for group in groups) for split, groups in layout.groups.items()}
@@ -260,8 +261,7 @@ def describe_files(images: list[str], rest: list[str], request: Request[LabelOpt
     if len(count_kinds(images)) > 1:
         rest = [*rest, *(path for path in images if media_kind(path) not in kinds)]
         images = [path for path in images if media_kind(path) in kinds]
-    shared = os.path.commonprefix(images)  # noqa: RUF071 (it is cut back to a whole folder)
-    shared = shared[: shared.rfind("/") + 1]
+    shared = shared_folder(images)
     root = shared.rstrip("/") or "/"
     paths = [path.removeprefix(shared) for path in images]
     # A recursive glob also matches the folders above the images.
@@ -274,7 +274,7 @@ def describe_files(images: list[str], rest: list[str], request: Request[LabelOpt
     if not request.format_given:
         belonging.refuse_unread_samples(root, others, -1, len(paths), tree.kind)
         belonging.refuse_pairs(tree, classes)
-    layout = Layout(tree, {"": tree}, {"": [ClassFolder("", "", paths)]})
+    layout = FolderLayout(tree, {"": tree}, {"": [ClassFolder("", "", paths)]})
     with contextlib.suppress(Refusal):
         by_folders = read_layout(tree, classes, request.wants("label"))
         is_nested = not (classes or request.format_given) and belonging.nested_class(by_folders)

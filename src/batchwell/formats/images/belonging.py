@@ -14,7 +14,7 @@ import numpy as np
 from batchwell.errors import listing
 from batchwell.formats.columns.labels import Classes
 from batchwell.formats.columns.media import SIGNATURE_BYTES, kind_by_signature
-from batchwell.formats.images.layout import UNCHECKED, Folder, Layout, is_split, is_wrapper
+from batchwell.formats.images.layout import UNCHECKED, Folder, FolderLayout, is_split, is_wrapper
 from batchwell.formats.layout import words
 from batchwell.formats.layout.names import PLURALS, is_media_name, split_affix, template_of, without_split_words
 from batchwell.formats.layout.refusal import Choice, Refusal
@@ -211,7 +211,7 @@ def refuse_pairs(tree: Folder, classes: Classes) -> None:
             raise _pairs_refusal(tree, folder, firsts, next(seconds), cause)
 
 
-def nested_class(layout: Layout) -> Folder | None:
+def nested_class(layout: FolderLayout) -> Folder | None:
     """Return a folder within a class folder, if those hold only further folders, which may be the real classes."""
     outer = [inner for folder in layout.folders.values() for inner in folder.folders.values()]
     nesting = [folder for folder in outer if not folder.images and not all(map(is_wrapper, folder.folders))]
@@ -220,7 +220,7 @@ def nested_class(layout: Layout) -> Folder | None:
     return next(iter(nesting[0].folders.values())) if is_nested else None
 
 
-def refuse_nested(tree: Folder, layout: Layout) -> None:
+def refuse_nested(tree: Folder, layout: FolderLayout) -> None:
     """Refuse class folders that hold only further folders."""
     if inner := nested_class(layout):
         folders, _, name = next(inner.files()).rpartition("/")
@@ -257,7 +257,7 @@ def refuse_unread_samples(where: str, others: Sequence[str], top_depth: int, ima
         raise _left_out(where, unread, cause)
 
 
-def unread_labels(layout: Layout, others: Sequence[str]) -> dict[str, str]:
+def unread_labels(layout: FolderLayout, others: Sequence[str]) -> dict[str, str]:
     """Return the problem of each split that has no class folders, but holds a file that may be its labels."""
     files = [path for path in others if words.TEXT_FILE.fullmatch(path) and not words.NOTE_FILE.fullmatch(_name(path))]
     what = PLURALS[layout.top.kind]
@@ -282,7 +282,7 @@ def _with_texts(tree: Folder, images: Sequence[str], partners: Sequence[str]) ->
     return [_by_patterns(tree, patterns, "a row for each pair")]
 
 
-def _table_choices(tree: Folder, layout: Layout, paths: Sequence[str]) -> list[Choice]:
+def _table_choices(tree: Folder, layout: FolderLayout, paths: Sequence[str]) -> list[Choice]:
     root = next(iter(layout.folders.values())).path
     return [
         ({"source": f"{tree.path}/{path}", "root": root}, f"if it names the {PLURALS[tree.kind]}")
@@ -290,7 +290,7 @@ def _table_choices(tree: Folder, layout: Layout, paths: Sequence[str]) -> list[C
     ]
 
 
-def _mixes_labels(table: str, layout: Layout) -> bool:
+def _mixes_labels(table: str, layout: FolderLayout) -> bool:
     """Tell whether the first rows of a CSV file give several labels to the files of one class folder."""
     try:
         with open_binary(table) as file:
@@ -309,7 +309,7 @@ def _mixes_labels(table: str, layout: Layout) -> bool:
     return all(len({(folder, row[place]) for folder, row in rows_in}) > len(dict(rows_in)) for place in places)
 
 
-def refuse_false_classes(tree: Folder, layout: Layout, others: Sequence[str]) -> None:
+def refuse_false_classes(tree: Folder, layout: FolderLayout, others: Sequence[str]) -> None:
     """Refuse to take folders for classes if they are numbered as folds are, or if a table gives other labels."""
     names = sorted(layout.class_names())
     tables = [path for path in others if path.endswith((".csv", ".tsv"))][:_PROBED_TABLES] if names else []
@@ -323,7 +323,7 @@ def refuse_false_classes(tree: Folder, layout: Layout, others: Sequence[str]) ->
     raise Refusal(tree.path, cause, choices)
 
 
-def refuse_left_out(tree: Folder, layout: Layout, others: Sequence[str]) -> None:
+def refuse_left_out(tree: Folder, layout: FolderLayout, others: Sequence[str]) -> None:
     """Refuse to leave out files that are of the samples' kind, are there for each, or may be their only labels."""
     top, what = layout.top, PLURALS[tree.kind]
     if layout.has_splits and top.images:

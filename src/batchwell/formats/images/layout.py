@@ -191,7 +191,7 @@ def _groups(folder: Folder, classes: Classes, with_labels: bool) -> list[ClassFo
     return filled + [ClassFolder(folder.prefix + name, name, []) for name in folder.empty_folders]
 
 
-class Layout(NamedTuple):
+class FolderLayout(NamedTuple):
     """Each split's folder, and its images by class. Where there are no splits, the one name is ""."""
 
     top: Folder
@@ -217,9 +217,9 @@ class Layout(NamedTuple):
         return list(itertools.chain.from_iterable(group.files for group in self.every_group()))
 
 
-def read_layout(tree: Folder, classes: Classes, with_labels: bool) -> Layout:
+def read_layout(tree: Folder, classes: Classes, with_labels: bool) -> FolderLayout:
     """Return the splits and classes in a tree. Refuse it if they are ambiguous."""
     top = _top_folder(tree, classes)
     has_splits = _holds_splits(top, classes)
     folders = {name: _unwrapped(inner, classes) for name, inner in top.folders.items()} if has_splits else {"": top}
-    return Layout(top, folders, {name: _groups(folder, classes, with_labels) for name, folder in folders.items()})
+    return FolderLayout(top, folders, {name: _groups(folder, classes, with_labels) for name, folder in folders.items()})

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from batchwell.formats.images.layout import UNCHECKED, ClassFolder, Layout
+from batchwell.formats.images.layout import UNCHECKED, ClassFolder, FolderLayout
 from batchwell.formats.layout import words
 from batchwell.formats.layout.names import PLURALS, in_natural_order, in_split_order, is_media_name, split_words
 from batchwell.formats.layout.refusal import MOST_CHOICES, Choice, Refusal
@@ -51,7 +51,7 @@ def _split_of(path: str) -> str | None:
     return words.HUB_SPLITS.get(min(names), min(names)) if len(names) == 1 else None
 
 
-def find_lists(root: str, layout: Layout, others: Sequence[str]) -> list[SplitList]:
+def find_lists(root: str, layout: FolderLayout, others: Sequence[str]) -> list[SplitList]:
     """Return those of `others` that are named for a split, and name files in the class folders."""
     if layout.has_splits or not layout.top.folders:
         return []
@@ -71,7 +71,7 @@ def find_lists(root: str, layout: Layout, others: Sequence[str]) -> list[SplitLi
     return lists
 
 
-def _refuse_unclear(root: str, layout: Layout, lists: Sequence[SplitList]) -> None:
+def _refuse_unclear(root: str, layout: FolderLayout, lists: Sequence[SplitList]) -> None:
     """Refuse lists that contradict each other, or whose labels are not those of the folders."""
 
     def refusal(cause: str) -> Refusal:
@@ -90,7 +90,7 @@ def _refuse_unclear(root: str, layout: Layout, lists: Sequence[SplitList]) -> No
             raise refusal(f"{listed.path!r} gives several labels to the files of one folder, so that is no class.")
 
 
-def by_lists(root: str, layout: Layout, lists: Sequence[SplitList]) -> tuple[Layout, dict[str, str]]:
+def by_lists(root: str, layout: FolderLayout, lists: Sequence[SplitList]) -> tuple[FolderLayout, dict[str, str]]:
     """Return the layout with the splits of `lists`, and a sentence on the absent files of each split that has any.
 
     Files that no list names are the training split or, if that has a list, the split "unlisted". A folder such as
@@ -121,4 +121,4 @@ def by_lists(root: str, layout: Layout, lists: Sequence[SplitList]) -> tuple[Lay
             what = f"{len(lacking):,} of the {PLURALS[layout.top.kind]} that {listed.path!r} names"
             absent[listed.split] = f"there is no file for {what} (first: {min(lacking)!r})."
     names = in_split_order(groups)
-    return Layout(layout.top, dict.fromkeys(names, layout.top), {name: groups[name] for name in names}), absent
+    return FolderLayout(layout.top, dict.fromkeys(names, layout.top), {name: groups[name] for name in names}), absent

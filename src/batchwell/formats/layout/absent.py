@@ -39,7 +39,7 @@ _DROP: Choice = {"missing": "drop"}, "the other rows"
 class Gaps:
     """What is known of an array that may lack chunks. The column that reads it has this as its attribute `gaps`."""
 
-    may_be_meant: bool  # whether a sound writer may have left them out
+    may_be_meant: bool  # whether a correct writer may have left them out
     rows_to_probe: int = ROWS_AT_ONCE  # as many as are cheap to look up while opening
 
 

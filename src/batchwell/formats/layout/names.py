@@ -113,7 +113,7 @@ def list_folder(path: str, kind: str = "image", *, until_image: bool = False) ->
 
 def lone_entry(path: str) -> tuple[str, bool] | None:
     """Return the path of a folder's only entry, and whether that is a folder. Return None unless it has just one."""
-    entries = list(itertools.islice((one for one in scan(path) if not is_left_by_tools(one[0])), 2))
+    entries = list(itertools.islice((entry for entry in scan(path) if not is_left_by_tools(entry[0])), 2))
     return (os.path.join(path, entries[0][0]), entries[0][1]) if len(entries) == 1 else None
 
 
@@ -204,6 +204,11 @@ def without_split_words(text: str) -> str:
     return _SPLIT_WORD.sub("", text.lower())
 
 
+def distinguishing_letters(name: str) -> str:
+    """Return what is left of a name without its split, numbers and marks, which the shards of one table share."""
+    return re.sub("[^a-z]", "", without_split_words(name))
+
+
 def split_affix(name: str) -> tuple[str, str] | None:
     """Return the field and the split in a name such as "X_train", "x_test_raw" or "trainImages", as spelt there."""
     if not is_split_name(name):
@@ -223,25 +228,25 @@ def in_split_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (stage(name), name))
 
 
-def _without_repeats(found: dict[NodePath, tuple[str, NodePath]]) -> dict[NodePath, tuple[str, NodePath]]:
+def _without_repeats(places: dict[NodePath, tuple[str, NodePath]]) -> dict[NodePath, tuple[str, NodePath]]:
     """Make one field of "train/x_train" and "test/x_test", but leave "train/is_train" beside "test/is_train"."""
     shorter = {
         path: (split, (*rest[:-1], affix[0]))
-        for path, (split, rest) in found.items()
+        for path, (split, rest) in places.items()
         if rest and (affix := split_affix(rest[-1])) and affix[1].lower() == split.lower()
     }
-    counts, taken = Counter(rest for _, rest in shorter.values()), set(found.values())
-    return found | {path: place for path, place in shorter.items() if counts[place[1]] > 1 and place not in taken}
+    counts, taken = Counter(rest for _, rest in shorter.values()), set(places.values())
+    return places | {path: place for path, place in shorter.items() if counts[place[1]] > 1 and place not in taken}
 
 
 def find_splits(paths: Collection[NodePath]) -> dict[NodePath, tuple[str, NodePath]]:
     """Map each path that lies in a split to that split and to the path without it."""
-    found: dict[NodePath, tuple[str, NodePath]] = {}
+    places: dict[NodePath, tuple[str, NodePath]] = {}
     contents: dict[NodePath, set[NodePath]] = {}  # by the group that holds split groups: what they hold
     for path in paths:
         depth = next((depth for depth, part in enumerate(path) if is_split_name(part)), None)
         if depth is not None:
-            found[path] = path[depth], path[:depth] + path[depth + 1 :]
+            places[path] = path[depth], path[:depth] + path[depth + 1 :]
             if depth < len(path) - 1:
                 contents.setdefault(path[:depth], set()).add(path[depth + 1 :])
 
@@ -250,17 +255,17 @@ def find_splits(paths: Collection[NodePath]) -> dict[NodePath, tuple[str, NodePa
         depth = len(parent)
         siblings: dict[str, list[NodePath]] = {}
         for path in paths:
-            if path not in found and len(path) > depth + 1 and path[:depth] == parent:
+            if path not in places and len(path) > depth + 1 and path[:depth] == parent:
                 siblings.setdefault(path[depth], []).append(path)
         for name, members in siblings.items():
             if all(path[depth + 1 :] in known for path in members):
-                found.update({path: (name, parent + path[depth + 1 :]) for path in members})
+                places.update({path: (name, parent + path[depth + 1 :]) for path in members})
 
     for path in paths:
         for depth, part in enumerate(path):
-            if path not in found and (affix := split_affix(part)):
-                found[path] = affix[1].lower(), (*path[:depth], affix[0], *path[depth + 1 :])
-    return _without_repeats(found)
+            if path not in places and (affix := split_affix(part)):
+                places[path] = affix[1].lower(), (*path[:depth], affix[0], *path[depth + 1 :])
+    return _without_repeats(places)
 
 
 def is_left_by_tools(name: str) -> bool:

@@ -11,7 +11,7 @@ from batchwell.errors import DataError, listing, printable
 from batchwell.formats.layout.names import NodePath, in_natural_order, is_left_by_tools, natural_key, template_of
 from batchwell.formats.layout.refusal import Refusal
 from batchwell.formats.layout.trees import Tree
-from batchwell.io.paths import is_folder, open_binary, scan
+from batchwell.io.paths import is_folder, open_binary, scan, shared_folder
 
 _MOST_LINES = 30
 _MOST_FOLDERS, _MOST_NODES, _MOST_ALIKE = 4, 12, 2
@@ -66,7 +66,7 @@ def outline_of_paths(paths: Sequence[str]) -> list[str]:
     """Outline a folder, the first lines of a text file, or the names of several files."""
     if len(paths) == 1:
         return _bounded(_path_lines(paths[0]))
-    start = len(os.path.dirname(os.path.commonprefix(list(paths)))) + 1  # noqa: RUF071 (it is cut back to a whole folder)
+    start = len(shared_folder(paths))
     return _bounded(_files_by_type([path[start:] for path in paths]))
 
 

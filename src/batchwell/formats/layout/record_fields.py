@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -20,6 +19,7 @@ from batchwell.formats.layout.names import NodePath, parts_of
 from batchwell.formats.layout.record_groups import RecordGroups
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.trees import Tree
+from batchwell.io.paths import shared_folder
 
 # The field that holds a record's own name.
 RECORD_NAME = "@"
@@ -69,7 +69,7 @@ def record_names(records: RecordGroups) -> Column:
     names: list[str] = []
     for _, count in records.splits:
         paths = records.paths[len(names) : len(names) + count]
-        start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (it is cut at a slash)
+        start = len(shared_folder(paths))
         names += [path[start:] for path in paths]
     return TextColumn(names)
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from batchwell.dataset.table import Source, Table
-from batchwell.errors import DataError
-from batchwell.formats.api import Location, Request
-from batchwell.formats.layout.names import without_split_words
+from batchwell.errors import DataError, first_and_count
+from batchwell.formats.api import Location, Request, paths_of
+from batchwell.formats.layout.names import distinguishing_letters
 from batchwell.formats.layout.shards import (
     folder_files,
     names_of_given,
@@ -34,14 +34,6 @@ _LOG_MARK = ".tfevents."
 Opener = Callable[[Mapping[str, list[str]]], Callable[[str], Table]]
 
 
-def paths_of(locations: Sequence[Location], format_name: str) -> list[str]:
-    """Return the paths of some locations, none of which may be an object."""
-    for location in locations:
-        if location.path is None:
-            raise TypeError(f"format={format_name!r} takes a path, not a {type(location.value).__name__}.")
-    return [str(location.path) for location in locations]
-
-
 def holds_files(location: Location) -> bool:
     """Tell whether this is a folder, or is named as an archive. To look into a file may take a request."""
     return not location.is_file() or str(location.path).lower().endswith((".zip", ".tar"))
@@ -58,7 +50,7 @@ def unclaimed_files(folder: str) -> list[str]:
 
 def source_of_shards(sources: Sequence[str], shards: Sequence[str], format_name: str, opener: Opener) -> Source:
     """Return the source of the `shards` that the paths `sources` stand for, in the splits that their names speak of."""
-    name = sources[0] + (f" and {len(sources) - 1:,} more" if len(sources) > 1 else "")
+    name = first_and_count(sources[0], len(sources))
     if not shards:
         raise DataError(f"{name}: there is no file of the format {format_name!r} here. Check the path.")
     inside = os.path.join(sources[0], "")
@@ -86,7 +78,7 @@ def _candidates(names: Sequence[str]) -> list[str]:
 
 
 def _without_numbering(name: str) -> str:
-    return re.sub("[^a-z]", "", without_split_words(os.path.basename(name)))
+    return distinguishing_letters(os.path.basename(name))
 
 
 class ShardFormat(ABC):
@@ -128,7 +120,7 @@ class ShardFormat(ABC):
 
     def describe_together(self, locations: Sequence[Location], request: Request[Any]) -> Source:
         """Return the rows of some shards, in the order given."""
-        sources, shards, skipped = paths_of(locations, self.name), list[str](), list[str]()
+        sources, shards, skipped = paths_of(locations), list[str](), list[str]()
         for location, path in zip(locations, sources, strict=True):
             inside, others = self._shards_in(path) if holds_files(location) else ([path], [])
             shards += inside

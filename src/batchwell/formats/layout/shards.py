@@ -14,7 +14,7 @@ from batchwell.errors import DataError, listing
 from batchwell.formats.layout.names import in_split_order, is_left_by_tools, is_media_name, natural_key, split_words
 from batchwell.formats.layout.signatures import refuse_versioned_table
 from batchwell.formats.layout.words import HUB_SPLITS
-from batchwell.io.paths import listed_once, scan
+from batchwell.io.paths import listed_once, scan, shared_folder
 from batchwell.io.store import Unlisted
 
 T = TypeVar("T")
@@ -132,8 +132,8 @@ def split_of_each(names: Sequence[str], *, by_hub_names: bool) -> list[str] | No
             f"{listing(folds.values(), 2)} are of different folds, and together would put the rows of validation in "
             "training too. Open the folder or a glob of one fold."
         )
-    start = len(os.path.dirname(os.path.commonprefix(list(names))))  # noqa: RUF071 (it is cut back to a whole folder)
-    heads = (re.split("[/.]", name[start:].lstrip("/"))[0] for name in names)
+    start = len(shared_folder(names))
+    heads = (re.split("[/.]", name[start:])[0] for name in names)
     fallbacks = [_NUMBERING.sub("", head) or "other" for head in heads]
     if len({name for name, split in zip(fallbacks, splits, strict=True) if not split}) > _MOST_OTHER_SPLITS:
         fallbacks = ["other"] * len(names)
@@ -142,7 +142,7 @@ def split_of_each(names: Sequence[str], *, by_hub_names: bool) -> list[str] | No
 
 def folder_of_given(paths: Sequence[str]) -> str:
     """Return the folder of the data set that some files belong to, which lies above a `data` that holds them all."""
-    top = os.path.dirname(os.path.commonprefix([os.path.join(os.path.dirname(path), "") for path in paths]))  # noqa: RUF071 (it is cut at a slash)
+    top = os.path.dirname(shared_folder(paths))
     return os.path.dirname(top) if os.path.basename(top) == "data" else top
 
 

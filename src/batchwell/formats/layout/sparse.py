@@ -69,8 +69,8 @@ def _small_array(tree: Tree, path: NodePath) -> Any:
 
 def _shape(value: Any) -> tuple[int, int] | None:
     sizes = np.asarray(value, object).tolist()
-    is_sound = isinstance(sizes, list) and len(sizes) == 2 and all(type(size) is int and size >= 0 for size in sizes)
-    return (sizes[0], sizes[1]) if is_sound else None
+    is_valid = isinstance(sizes, list) and len(sizes) == 2 and all(type(size) is int and size >= 0 for size in sizes)
+    return (sizes[0], sizes[1]) if is_valid else None
 
 
 def _described(tree: Tree, group: NodePath, prefix: str, parts: tuple[str, ...]) -> SparseLayout:

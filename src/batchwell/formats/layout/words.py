@@ -17,6 +17,7 @@ SPLIT_STAGES = (
     "validation|valid|val|dev",
     "evaluation|eval|testing|test|holdout|unlabell?ed",
 )
+_TRAINING = _any_of("train(ing)?(set|data)?")
 HUB_SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
@@ -24,6 +25,8 @@ HUB_SPLITS = {
 }
 # A file whose name has one of these words holds many rows.
 SHARD = _any_of("(shard|part|chunk|batch|block)s?")
+# So does each file in such a folder. Others, such as "parts" or "chunks", may as well hold samples.
+SHARD_FOLDER = _any_of("shards?")
 # A numbered group or array with one of these words is one sample.
 SAMPLE = _any_of(
     "(sample|example|item|record|rec|row|id|entry|event|instance|image|img|frame|video|clip|utt|doc|patient|subject|"
@@ -103,8 +106,8 @@ def has_word(name: str, words: re.Pattern[str]) -> bool:
 
 
 def is_training(split: str) -> bool:
-    """Tell whether a split's name, such as "train-clean-100" or "TrainSet", marks it for training."""
-    return re.search("(?<![a-z])train(ing)?(set|data)?(?![a-z])", split.lower()) is not None
+    """Tell whether a split's name, such as "train-clean-100", "TrainSet" or "trainA", marks it for training."""
+    return has_word(split, _TRAINING)
 
 
 def is_path_heading(cell: str) -> bool:

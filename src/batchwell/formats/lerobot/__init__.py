@@ -120,7 +120,7 @@ def _stored_table(
     root: str, episodes: Sequence[Episode], shapes: Mapping[str, tuple[int, ...]], request: Request[Options]
 ) -> Table:
     """Return the rows of the episodes' Parquet files. Those may have lost the `shapes` of their lists."""
-    from batchwell.formats.columnar.hub import Layout
+    from batchwell.formats.columnar.hub import HubLayout
     from batchwell.formats.columnar.parquet_file import ParquetShard
     from batchwell.formats.columnar.parquet_metadata import ChunkTables
     from batchwell.formats.columnar.source import describe_files
@@ -129,7 +129,7 @@ def _stored_table(
     options = {field.name: getattr(request.options, field.name) for field in dataclasses.fields(MediaOptions)}
     of_parquet = Request(_ParquetOptions(**options), None, request.axes, request.kinds, request.new_names)
     chunks = ChunkTables(files)
-    layout = Layout(root, root, {"": files}, {name: _list_feature(shape) for name, shape in shapes.items()})
+    layout = HubLayout(root, root, {"": files}, {name: _list_feature(shape) for name, shape in shapes.items()})
     table = describe_files(layout, "lerobot", lambda file: ParquetShard(file, chunks), of_parquet).tables()[0]
     chunks.save()
     return table.with_columns({name: _as_lerobot_gives(column) for name, column in table.columns.items()})

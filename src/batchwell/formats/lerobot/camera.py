@@ -12,6 +12,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, part_at
 from batchwell._native.hashing import digest
+from batchwell._native.pickling import attributes_except
 from batchwell.codecs.video.frames import pixel_type
 from batchwell.codecs.video.index import VideoIndex
 from batchwell.codecs.video.recording import EncodedVideo, VideoSettings
@@ -65,7 +66,7 @@ class Camera(Column):
         return int(self.edges[-1])
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_video_at"}
+        return attributes_except(self, "_video_at")
 
     @functools.cached_property
     def _video_at(self) -> Callable[[int], EncodedVideo]:

@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
-from batchwell.formats.api import Location, MediaOptions, Request
-from batchwell.formats.layout.shard_formats import holds_files, paths_of, source_of_shards, unclaimed_files
+from batchwell.formats.api import Location, MediaOptions, Request, paths_of
+from batchwell.formats.layout.shard_formats import holds_files, source_of_shards, unclaimed_files
 from batchwell.formats.layout.shards import folder_files
 from batchwell.formats.layout.signatures import head_of
 from batchwell.formats.mds.index import INDEX, ShardEntry, read_index
@@ -85,7 +85,7 @@ def _entries_at(location: Location, path: str) -> list[ShardEntry]:
 
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the samples of a folder, of an index or of one shard."""
-    (path,) = paths_of([location], "mds")
+    path = str(location.required_path())
     if request.file_set != "alone" and os.path.basename(path) == INDEX:
         raise DataError(
             f"{path}: this index may list the shards of the folders that are opened with it, whose rows would then "
@@ -99,7 +99,7 @@ def describe_together(locations: Sequence[Location], request: Request[Options]) 
     from batchwell.formats.mds.encodings import sample_columns
     from batchwell.formats.mds.shards import MdsShards
 
-    paths = paths_of(locations, "mds")
+    paths = paths_of(locations)
     entries = {entry.plain.path: entry for listed in map(_entries_at, locations, paths) for entry in listed}
 
     def open_splits(splits: Mapping[str, list[str]]) -> Callable[[str], Table]:

@@ -24,7 +24,7 @@ from batchwell.errors import DataError
 from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.images import image_column, is_mask
 from batchwell.formats.columns.media import media_if_encoded
-from batchwell.formats.columns.records import RESTORE, RecordBytes, RecordColumn, sound_first_rows
+from batchwell.formats.columns.records import RESTORE, RecordBytes, RecordColumn, intact_first_rows
 from batchwell.formats.columns.spans import BYTES, Parsed, Utf8
 from batchwell.formats.mds.index import INDEX
 from batchwell.formats.mds.shards import MdsShards
@@ -176,7 +176,7 @@ def _first(base: Column, decode: Callable[[Bytes], Any]) -> Any:
             f"{base.paths()[0]}: there is no sample to tell the type of a column. Leave it out with fields=."
         )
     column = _Decoded(base, OBJECTS, decode)
-    if batches := sound_first_rows(column.read, min(len(base), _PROBED_ROWS)):
+    if batches := intact_first_rows(column.read, min(len(base), _PROBED_ROWS)):
         return batches[0][0]
     return column.read(np.zeros(1, np.int64), ReadContext())[0]
 

@@ -21,7 +21,7 @@ from batchwell.formats.layout.names import (
     media_kind,
     wrapper_in_archive,
 )
-from batchwell.io.paths import is_file, is_folder, is_within, scan
+from batchwell.io.paths import is_file, is_folder, is_within, scan, shared_folder
 from batchwell.io.store import Denied, Unlisted
 from batchwell.io.urls import absolute, is_url, joined, normalised
 
@@ -180,7 +180,7 @@ class ImageFinder:
         first = next((row for row, name in enumerate(names) if name), None)
         if first is None or not _ABSOLUTE.match(names[first]) or any(map(self._has_as_written, names)):
             return names
-        shared = os.path.commonprefix([name for name in names if name])  # noqa: RUF071 (it is cut at its slashes)
+        shared = shared_folder([name for name in names if name])
         counts = {cut: sum(self._has_as_written(name[cut:]) for name in names) for cut in _prefix_ends(shared)}
         cuts = [cut for cut, count in counts.items() if count == max(counts.values()) > 0]
         if len(cuts) > 1:

@@ -23,7 +23,7 @@ from batchwell.formats.tables.json_parsing import (
     parse_as_arrow,
     parse_integer_lists,
     parse_record,
-    parse_sound_records,
+    parse_valid_records,
     repaired,
 )
 from batchwell.formats.tables.json_types import Summary
@@ -91,7 +91,7 @@ class JsonShard(Shard):
     ) -> None:
         self.name, self.schema, self.lengths = records.files[0].path, pa.schema(kinds), list(records.lengths)
         self.records, self._text = records, text
-        self._row, self._sizes, self._is_sound = summary.row, summary.sizes, summary.is_sound
+        self._row, self._sizes, self._is_valid = summary.row, summary.sizes, summary.is_valid
         self._leaves_in_use: list[Leaf] = []
 
     def direct_column(self, leaf: Leaf) -> JsonColumn:
@@ -127,7 +127,7 @@ class JsonShard(Shard):
     def _arrow_schema(self) -> pa.Schema | None:
         """The keys in use as pyarrow is to parse them, or None if Python's parser is the better one."""
         nodes = {key: self._row.members[key] for leaf in self._leaves_in_use for key in map(str, leaf.steps[:1])}
-        if not self._is_sound or any(leaf.as_text or leaf.content == "objects" for leaf in self._leaves_in_use):
+        if not self._is_valid or any(leaf.as_text or leaf.content == "objects" for leaf in self._leaves_in_use):
             return None
         if any(inner.is_mixed or inner.type() == ANY_VALUE for node in nodes.values() for inner in node.below()):
             return None
@@ -144,8 +144,8 @@ class JsonShard(Shard):
 
     def _objects(self, records: list[bytes]) -> tuple[list[dict[str, Any]], dict[int, str]]:
         """Parse records with Python's parser. One that holds no object gives an empty one, and a fault."""
-        if self._is_sound:
-            return parse_sound_records(records), {}
+        if self._is_valid:
+            return parse_valid_records(records), {}
         objects, faults = [], {}
         for place, record in enumerate(records):
             try:

@@ -49,7 +49,7 @@ def parse_record(record: bytes) -> dict[str, Any]:
     raise ValueError(f"this cannot be read as JSON: {cause}. {fix}")
 
 
-def parse_sound_records(records: Sequence[bytes]) -> list[dict[str, Any]]:
+def parse_valid_records(records: Sequence[bytes]) -> list[dict[str, Any]]:
     """Return the objects in records that are each known to hold one, by a single call."""
     objects: list[dict[str, Any]] = _DECODER.decode(f"[{str(b','.join(records), 'utf-8')}]")
     return objects
@@ -60,7 +60,7 @@ def _joined(texts: Sequence[bytes]) -> tuple[Bytes, Rows]:
 
 
 def parse_integer_lists(records: Sequence[bytes], keys: Sequence[str]) -> dict[str, list[Rows]] | None:
-    """Return an array for each key of each sound record, or None unless all are lists of whole numbers or absent."""
+    """Return an array for each key of each valid record, or None unless all are lists of whole numbers or absent."""
     from batchwell.formats.tables.json_kernels import read_integer_lists
 
     data, edges = _joined(records)

@@ -198,7 +198,7 @@ class Summary:
     samples: dict[str, list[str]] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     # Whether every record is an object that needs no repair.
-    is_sound: bool = True
+    is_valid: bool = True
 
     def _add_samples(self, objects: list[dict[str, Any]]) -> None:
         for key in (key for key in self.row.members if not self.samples.get(key)):
@@ -215,10 +215,10 @@ class Summary:
         objects, faults = [], {}
         for place, record in enumerate(records):
             try:
-                objects.append(parse_record(sound := repaired(record)))
-                self.is_sound &= sound == record
+                objects.append(parse_record(mended := repaired(record)))
+                self.is_valid &= mended == record
             except ValueError as fault:
-                faults[place], self.is_sound = fault, False
+                faults[place], self.is_valid = fault, False
         self.row.add(objects, is_decided)
         self._add_samples(objects)
         return faults
@@ -244,11 +244,11 @@ class Summary:
         self.sizes = other.sizes | self.sizes
         for key, cells in other.samples.items():
             self.samples.setdefault(key, []).extend(cells)
-        self.is_sound &= other.is_sound
+        self.is_valid &= other.is_valid
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> Summary:
-        return Summary(TypeNode.from_json(stored["row"]), stored["samples"], stored["sizes"], stored["is_sound"])
+        return Summary(TypeNode.from_json(stored["row"]), stored["samples"], stored["sizes"], stored["is_valid"])
 
 
 def too_many_keys(where: str) -> DataError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from batchwell._native.arrays import Rows
@@ -10,7 +9,7 @@ from batchwell._native.hashing import digest
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
-from batchwell.formats.layout.names import split_words, without_split_words
+from batchwell.formats.layout.names import distinguishing_letters, split_words
 from batchwell.formats.layout.shards import named_split, names_of_given
 from batchwell.formats.tables.options import PlainTextOptions
 from batchwell.formats.tables.placing import by_split
@@ -50,10 +49,6 @@ class _Lines(ParsedColumn):
         return digest(super().cache_key(), str(self._encoding))
 
 
-def _other_letters(name: str) -> str:
-    return re.sub("[^a-z]", "", without_split_words(name))
-
-
 def _are_named_for_splits(names: Sequence[str]) -> bool:
     """Tell whether the split words in some paths name splits, and are not just words in titles such as "The Test".
 
@@ -61,11 +56,11 @@ def _are_named_for_splits(names: Sequence[str]) -> bool:
     """
     marked = [name for name in names if split_words(name)]
     stems = (part.partition(".")[0] for name in marked for part in name.split("/"))
-    if len(marked) == len(names) or any(split_words(stem) and not _other_letters(stem) for stem in stems):
+    if len(marked) == len(names) or any(split_words(stem) and not distinguishing_letters(stem) for stem in stems):
         return True
     splits_by_title: dict[str, set[str | None]] = {}
     for name in marked:
-        splits_by_title.setdefault(_other_letters(name), set()).add(named_split(name))
+        splits_by_title.setdefault(distinguishing_letters(name), set()).add(named_split(name))
     return any(len(splits) > 1 for splits in splits_by_title.values())
 
 

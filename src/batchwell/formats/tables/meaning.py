@@ -17,7 +17,7 @@ from batchwell.formats.columns.class_names import with_classes
 from batchwell.formats.columns.labels import Classes, class_indices, class_name, parse_classes, spelling_key
 from batchwell.formats.layout.names import is_media_name
 from batchwell.formats.layout.refusal import Choice, Refusal
-from batchwell.formats.layout.words import LABEL
+from batchwell.formats.layout.words import LABEL, is_training
 from batchwell.formats.tables import tags
 from batchwell.formats.tables.distinct import Distinct, stored_names
 from batchwell.formats.tables.media_fields import MediaFields, Stems
@@ -96,7 +96,7 @@ class Meaning:
         texts = []
         for piece, column in zip(self._having(cells[0].name), cells, strict=True):
             for split, rows in piece.rows.items():
-                if str(split).lower() in ("train", "training"):
+                if split and is_training(split):
                     codes = range(len(column.texts)) if rows is None else np.unique(column.codes[rows]).tolist()
                     texts += [column.texts[code] for code in codes]
         return texts
@@ -122,7 +122,8 @@ class Meaning:
     def _make_tags(self, name: str, classes: Classes | None) -> None:
         pieces = self._having(name)
         cells = [piece.distinct(name) for piece in pieces]
-        tags_of = tags.split_tags([text for column in cells for text in column.texts], classes)
+        have_spaces = self._request.new_names.get(name, name) in self._request.spaced_tags
+        tags_of = tags.split_tags([text for column in cells for text in column.texts], classes, have_spaces)
         if classes is None:
             every_tag = list({tag for cell_tags in tags_of.values() for tag in cell_tags})
             training = (tag for text in self._training_texts(cells) for tag in tags_of[text])

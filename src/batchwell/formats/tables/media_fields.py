@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -31,6 +30,7 @@ from batchwell.formats.tables.piece import Piece
 from batchwell.formats.tables.roles import Roles
 from batchwell.formats.tables.sound_corpora import NEMO_PATH, cut_by_manifest
 from batchwell.io.context import ReadContext
+from batchwell.io.paths import shared_folder
 
 
 class Stems(Wrapper):
@@ -44,7 +44,7 @@ class Stems(Wrapper):
         stems = [path[path.rfind("/") + 1 :] for path in paths]
         # As in a folder of images, stems that repeat keep their folders.
         if len(set(stems)) < len(set(paths)):
-            cut = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (it is cut at a slash)
+            cut = len(shared_folder(paths))
             stems = [path[cut:] for path in paths]
         return [stems[row] for row in rows.tolist()]
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from batchwell.errors import first_and_count
 from batchwell.formats.api import Location
 from batchwell.formats.layout.shards import names_of_given, split_of_each, splits_of_given
 
 
 def name_of(locations: Sequence[Location]) -> str:
     """Return what messages call some files."""
-    return str(locations[0].path or "DataFrame") + (f" and {len(locations) - 1:,} more" if locations[1:] else "")
+    return first_and_count(locations[0].path or "DataFrame", len(locations))
 
 
 def by_split(paths: Sequence[str]) -> dict[str | None, list[str]]:

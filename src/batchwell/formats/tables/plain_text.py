@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
-from batchwell.formats.api import Location, Request
+from batchwell.formats.api import Location, Request, paths_of
 from batchwell.formats.layout.shards import folder_files
 from batchwell.formats.tables.options import PlainTextOptions
 from batchwell.formats.tables.placing import name_of
@@ -40,6 +40,4 @@ def describe_together(locations: Sequence[Location], request: Request[Options]) 
     """Return the lines of several files, in the order given."""
     from batchwell.formats.tables.lines import describe_lines
 
-    if locations[0].path is None:
-        raise TypeError(f"This format takes a path, not a {type(locations[0].value).__name__}. Leave format= out.")
-    return describe_lines(name_of(locations), [str(location.path) for location in locations], request.options)
+    return describe_lines(name_of(locations), paths_of(locations), request.options)

@@ -56,7 +56,7 @@ class RecordFile:
         self, file: File, encoding: str | None, summarise: Callable[[str, Form, Iterator[Chunk]], Any] | None
     ) -> None:
         self.file = file
-        self._topic = f"{'JSON rows' if summarise else 'lines'} in {encoding}"
+        self._topic = f"{'JSON records' if summarise else 'lines'} in {encoding}"
 
         def build() -> dict[str, Array]:
             self.form = form_of(file, encoding, is_json=summarise is not None)

@@ -18,7 +18,7 @@ from batchwell.dataset.table import Source
 from batchwell.errors import DataError
 from batchwell.formats.api import Request
 from batchwell.formats.columnar import source as columnar
-from batchwell.formats.columnar.hub import Layout
+from batchwell.formats.columnar.hub import HubLayout
 from batchwell.formats.columnar.shards import FileShard
 from batchwell.formats.columns.class_names import label_texts
 from batchwell.formats.layout.words import GENERAL_HEADING, RECORDING_HEADING, is_path_heading
@@ -84,7 +84,7 @@ def _with_meaning(
 
 
 def describe_files(
-    layout: Layout, format_name: str, open_shard: Callable[[File], FileShard], request: Request[HubOptions]
+    layout: HubLayout, format_name: str, open_shard: Callable[[File], FileShard], request: Request[HubOptions]
 ) -> Source:
     """Return the source whose splits are these files."""
     # The first file of each split shows the columns, and is opened only once.

@@ -57,11 +57,12 @@ class _MultiHotColumn(Column):
         return digest(self.fingerprint(), *self.field.classes or ())
 
 
-def split_tags(texts: Sequence[str], classes: Classes | None) -> dict[str, list[str]]:
-    """Return the tags in each cell. Spaces divide them only where nothing else does, as tags may then hold spaces."""
+def split_tags(texts: Sequence[str], classes: Classes | None, have_spaces: bool) -> dict[str, list[str]]:
+    """Return the tags in each cell. Spaces divide them only if nothing else does, and none is known to have spaces."""
     whole = set(map(class_name, classes or ()))
     divided = [text for text in texts if class_name(text) not in whole]
-    separator = next((mark for mark in _SEPARATORS if any(mark in text for text in divided)), None)
+    used = (mark for mark in _SEPARATORS if any(mark in text for text in divided))
+    separator = next(used, _SEPARATORS[0] if have_spaces else None)
     are_lists = all(text[0] + text[-1] == "[]" for text in divided if text)
 
     def split(text: str) -> list[str]:

@@ -23,6 +23,4 @@ def describe(location: Location, request: Request[Options]) -> Source:
     """Return the splits and features of a prepared dataset."""
     from batchwell.formats.tfds.columns import describe_folder
 
-    if location.path is None:
-        raise TypeError(f"The format 'tfds' takes the path of a folder, not a {type(location.value).__name__}.")
-    return describe_folder(location.path, request)
+    return describe_folder(location.required_path(), request)

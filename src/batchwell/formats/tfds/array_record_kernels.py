@@ -169,13 +169,13 @@ def _open_chunk(stored: Bytes, start: int, stop: int, state: Array, facts: Rows)
             return OVER_LIMIT
         facts[buffer], facts[buffer + 1], facts[buffer + 2] = first, last, decoded
     # A record's size takes one to ten bytes.
-    is_sound = facts[VALUES + 2] == total and 0 < facts[COUNT] <= facts[SIZES + 2] <= 10 * facts[COUNT]
-    return DONE if is_sound else _MALFORMED
+    is_valid = facts[VALUES + 2] == total and 0 < facts[COUNT] <= facts[SIZES + 2] <= 10 * facts[COUNT]
+    return DONE if is_valid else _MALFORMED
 
 
 @inline
 def _decode(stored: Bytes, facts: Rows, buffer: int, decoder: int, target: int | np.int64) -> bool:
-    """Decompress or copy one of a chunk's two buffers to the address `target`, and tell whether it was sound."""
+    """Decompress or copy one of a chunk's two buffers to the address `target`, and tell whether it was intact."""
     source = np.int64(stored.ctypes.data) + facts[buffer]
     size, decoded = facts[buffer + 1] - facts[buffer], facts[buffer + 2]
     if facts[CODEC] == _ZSTD:

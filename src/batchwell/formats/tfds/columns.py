@@ -19,7 +19,7 @@ from batchwell.errors import DataError, unknown
 from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.images import image_column
 from batchwell.formats.columns.media import media_column, media_if_encoded
-from batchwell.formats.columns.records import RESTORE, RecordColumn, Shards, sound_first_rows
+from batchwell.formats.columns.records import RESTORE, RecordColumn, Shards, intact_first_rows
 from batchwell.formats.tfds.array_record import ArrayRecordShards
 from batchwell.formats.tfds.examples import Examples, FeatureKeys, FeatureReader, FlatLists, place_of
 from batchwell.formats.tfds.features import STRING, Leaf, read_features
@@ -193,7 +193,7 @@ def _first_strings(records: SplitRecords, leaf: Leaf, count: int) -> Iterator[By
     def read(rows: Rows, context: ReadContext) -> Values:
         return FeatureReader(leaf, records.read(rows, context), context).strings().values
 
-    return itertools.chain(*sound_first_rows(read, min(len(records.shards), count)))
+    return itertools.chain(*intact_first_rows(read, min(len(records.shards), count)))
 
 
 def _is_text(data: Bytes) -> bool:

@@ -50,7 +50,7 @@ class Leaf:
 
 
 class _UnsupportedError(Exception):
-    """A feature is sound, but is of a kind that cannot be read."""
+    """A feature is valid, but is of a kind that cannot be read."""
 
 
 def _class_and_content(node: Json) -> tuple[str, Json]:

@@ -15,7 +15,7 @@ from batchwell.dataset.field import Field
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, unknown
 from batchwell.formats.api import Request
-from batchwell.formats.columns.records import RecordColumn, Shards, sound_first_rows
+from batchwell.formats.columns.records import RecordColumn, Shards, intact_first_rows
 from batchwell.formats.columns.spans import BYTES
 from batchwell.formats.layout.array_layout import UNNAMED
 from batchwell.formats.tfds.columns import SplitRecords, feature_columns, stored_column
@@ -79,7 +79,7 @@ def _outline(record: Bytes) -> _Outline:
 
 
 def _first_outlines(shards: Shards) -> list[_Outline]:
-    batches = sound_first_rows(shards.read, min(len(shards), _PROBED_RECORDS))
+    batches = intact_first_rows(shards.read, min(len(shards), _PROBED_RECORDS))
     if len(shards) and not batches:
         shards.read(np.zeros(1, np.int64), ReadContext())
     return [_outline(record) for batch in batches for record in batch.views()]

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from batchwell.dataset.table import Source, Table
-from batchwell.errors import DataError
-from batchwell.formats.api import Location, Request
+from batchwell.errors import DataError, first_and_count
+from batchwell.formats.api import Location, Request, paths_of
 from batchwell.formats.layout.shards import only_files, source_of_splits, splits_in_folder, splits_of_given
 from batchwell.formats.layout.signatures import foreign
 from batchwell.formats.webdataset.members import Options, table_of
@@ -59,7 +59,7 @@ def _describe(name: str, splits: dict[str, list[str]], request: Request[Options]
         samples = samples_in(*paths)
         table = table_of(samples, aliases, request)
         if len(table) < len(samples):
-            where = os.path.basename(paths[0]) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
+            where = first_and_count(os.path.basename(paths[0]), len(paths))
             dropped.append(
                 f"missing='drop' left out {len(samples) - len(table):,} of the {len(samples):,} samples in {where}."
             )
@@ -71,9 +71,7 @@ def _describe(name: str, splits: dict[str, list[str]], request: Request[Options]
 
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the samples of one tar, or of all those in a folder."""
-    if location.path is None:
-        raise TypeError(f"format='tar' takes a path, not a {type(location.value).__name__}.")
-    path = str(location.path)
+    path = str(location.required_path())
     if location.is_folder() and (names := only_files(path, (".tar",))):
         return _describe(path, splits_in_folder(path, names), request)
     if not location.is_file():
@@ -83,5 +81,5 @@ def describe(location: Location, request: Request[Options]) -> Source:
 
 def describe_together(locations: Sequence[Location], request: Request[Options]) -> Source:
     """Return the samples of some tars, in the order given."""
-    paths = [str(location.path) for location in locations]
-    return _describe(f"{paths[0]} and {len(paths) - 1:,} more", splits_of_given(paths), request)
+    paths = paths_of(locations)
+    return _describe(first_and_count(paths[0], len(paths)), splits_of_given(paths), request)

@@ -66,15 +66,12 @@ def describe(location: Location, request: Request[Options]) -> Source:
     from batchwell.formats.zarr.layout import describe_store
     from batchwell.formats.zarr.nodes import ZarrTree
 
-    if location.path is None:
-        raise TypeError(f"format='zarr' takes a path, not a {type(location.value).__name__}.")
+    path = location.required_path()
     if not location.is_folder():
-        raise DataError(
-            f"{location.path}: this is neither a folder nor an archive, as a Zarr store is. Check the path."
-        )
+        raise DataError(f"{path}: this is neither a folder nor an archive, as a Zarr store is. Check the path.")
     if importlib.util.find_spec("zarr") is None:
-        raise ImportError(f"{location.path}: Zarr needs zarr-python. Install it with: pip install 'batchwell[zarr]'")
-    store, where = paths.folder_in_store(location.path)
+        raise ImportError(f"{path}: Zarr needs zarr-python. Install it with: pip install 'batchwell[zarr]'")
+    store, where = paths.folder_in_store(path)
     top = _top_in_archive(where) if location.is_file() else None
     tree = ZarrTree(store, where, top or where)
     source = describe_store(tree, request)

@@ -35,7 +35,7 @@ _MOST_AXES, _MOST_CODECS, _MOST_ELEMENT_BYTES = 30, 30, 1 << 26
 
 
 class Unusable(Exception):
-    """An array cannot be part of a batch, though its store may be sound. The message says what it holds."""
+    """An array cannot be part of a batch, though its store may be valid. The message says what it holds."""
 
 
 class Shard(NamedTuple):

@@ -40,7 +40,7 @@ _METADATA_ERRORS = (ValueError, TypeError, LookupError, AttributeError, Overflow
 def _parsing(key: str) -> contextlib.AbstractContextManager[None]:
     def message(error: Exception) -> str:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
-        return f"{key}: this is not sound Zarr metadata: {cause}. Restore it from its source."
+        return f"{key}: this is not valid Zarr metadata: {cause}. Restore it from its source."
 
     return as_data_error(_METADATA_ERRORS, message)
 
@@ -76,8 +76,8 @@ class ZarrArray:
         self.image: ZarrGroup | None = None
         is_version_2 = meta["zarr_format"] == 2
         names = attrs.get("_ARRAY_DIMENSIONS") if is_version_2 else meta.get("dimension_names")
-        is_sound = isinstance(names, list) and len(names) == len(self.shape)
-        self.dimensions = tuple(str(name or "") for name in names or ()) if is_sound else ()
+        has_each_name = isinstance(names, list) and len(names) == len(self.shape)
+        self.dimensions = tuple(str(name or "") for name in names or ()) if has_each_name else ()
         self._fill_is_missing = is_version_2 and names is not None and meta.get("fill_value") is not None
         if is_version_2 and not meta.get("dimension_separator"):
             # Early writers nested their keys without saying so.

@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, quote, unquote
 
 from batchwell._native.arrays import Bytes
 from batchwell._native.hashing import digest
+from batchwell._native.pickling import attributes_except
 from batchwell._native.secrets import WITHHELD, may_pickle_secrets
 from batchwell.errors import DataError
 from batchwell.io.fetching import count_traffic
@@ -75,7 +76,7 @@ class Service:
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, object]:
-        state = {name: value for name, value in vars(self).items() if name not in ("_clients", "_lock")}
+        state = attributes_except(self, "_clients", "_lock")
         is_secret = self._logins or any(self._queries.values()) or has_secrets({"storage_options": self._options})
         if is_secret and not may_pickle_secrets():
             state |= {"_options": {}, "_logins": {}, "_queries": {}, "_lacks_secrets": True}
