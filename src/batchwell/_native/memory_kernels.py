@@ -145,7 +145,8 @@ def _copy_rows(table: int, length: int, rows: Rows, packed: Bytes, gather: bool)
     for index in range(len(rows)):
         if not 0 <= rows[index] < length:
             return False
-        in_packed, in_table = np.int64(packed.ctypes.data) + index * size, table + rows[index] * size
+        in_packed = np.int64(packed.ctypes.data) + index * size
+        in_table = table + rows[index] * size
         copy_memory(in_packed if gather else in_table, in_table if gather else in_packed, size)
     return True
 
@@ -175,7 +176,8 @@ def sorted_order(keys: Rows) -> Rows:
             width = 1
     while width < count:
         for start in range(0, count, 2 * width):
-            middle, stop = min(start + width, count), min(start + 2 * width, count)
+            middle = min(start + width, count)
+            stop = min(start + 2 * width, count)
             left, right = start, middle
             for index in range(start, stop):
                 if right == stop or (left < middle and keys[order[left]] <= keys[order[right]]):

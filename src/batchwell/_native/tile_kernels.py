@@ -35,7 +35,9 @@ def list_parts(
     between `row_edges`. A block's rows have the shape in `sizes`, and are cut into tiles of the shape `cell`, which are
     numbered from its entry of `first_tiles`. A value takes `item` bytes.
     """
-    rank, count, usual_rows = len(shape), 0, max(1, row_edges[1])
+    rank = len(shape)
+    count = 0
+    usual_rows = max(1, row_edges[1])
     for box in range(len(boxes)):
         row, stop = boxes[box, 0], boxes[box, 0] + shape[0]
         if row < 0 or stop > row_edges[-1]:
@@ -96,7 +98,8 @@ def copy_parts(parts: Rows, addresses: Rows, shape: Rows, item: int, out: Bytes,
         target_step = shape[rank - 1] * item
         plane_step = parts[index, -3] if planes > 1 else 0
         for plane in range(planes):
-            source, target = addresses[index] + parts[index, SOURCE], np.int64(out.ctypes.data) + parts[index, TARGET]
+            source = addresses[index] + parts[index, SOURCE]
+            target = np.int64(out.ctypes.data) + parts[index, TARGET]
             rest, stride = plane, target_step
             for axis in range(rank - 3, -1, -1):
                 stride *= shape[axis + 1]

@@ -51,7 +51,8 @@ class _LogLines(logging.Handler):
 
 def main() -> None:
     """Run the command in `sys.argv`."""
-    log, handler = logging.getLogger("batchwell"), _LogLines(logging.WARNING)
+    log = logging.getLogger("batchwell")
+    handler = _LogLines(logging.WARNING)
     log.addHandler(handler)
     try:
         with warnings.catch_warnings():

@@ -14,7 +14,9 @@ from batchwell.recipe.open_arguments import open_arguments
 def words_for(arguments: Mapping[str, object], *paths: str) -> str | None:
     """Spell arguments of `open` for the shell, with `paths` after the source. Return None if flags cannot."""
     flags = {name: as_plain_data(value) for name, value in arguments.items() if value is not None}
-    source, split, known = flags.pop("source", []), flags.pop("split", None), open_arguments()
+    source = flags.pop("source", [])
+    split = flags.pop("split", None)
+    known = open_arguments()
     if isinstance(source, dict):
         source = [f"{name}={pattern}" for name, pattern in source.items()]
     sources = source if isinstance(source, list) else [source]

@@ -173,7 +173,8 @@ def pack(
     datasets, out = inputs.datasets(), out.expanduser()
     refuse_own_source(out, [], inputs.files())
     write(out, datasets, compression=compression.value if compression else None, overwrite=overwrite)
-    rows, size = {name: len(dataset) for name, dataset in datasets.items()}, os.path.getsize(out)
+    rows = {name: len(dataset) for name, dataset in datasets.items()}
+    size = os.path.getsize(out)
     if as_json:
         say_json({"path": str(out), "bytes": size, "rows": rows})
     else:

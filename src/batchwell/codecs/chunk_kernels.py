@@ -50,7 +50,10 @@ def plan_ranges(starts: Rows, sizes: Rows, chunk_bytes: int, in_part: bool) -> t
     """
     most = 2 * len(starts) + sizes.sum() // chunk_bytes
     # A piece is what one chunk has of a range.
-    firsts, targets, count, target = np.empty(most, np.int64), np.empty(most + 1, np.int64), 0, 0
+    firsts = np.empty(most, np.int64)
+    targets = np.empty(most + 1, np.int64)
+    count = 0
+    target = 0
     for index in range(len(starts)):
         first, stop = starts[index], starts[index] + sizes[index]
         while first < stop:
@@ -58,15 +61,14 @@ def plan_ranges(starts: Rows, sizes: Rows, chunk_bytes: int, in_part: bool) -> t
             firsts[count], targets[count] = first, target
             first, target, count = first + size, target + size, count + 1
     targets[count] = target
-    order, picks = sorted_order(firsts[:count]), np.empty((count, 3), np.int64)
+    order = sorted_order(firsts[:count])
+    picks = np.empty((count, 3), np.int64)
     runs, run_count = np.zeros((count + 1, t.RUN_COLUMNS), np.int64), 0
     for index in range(count):
         piece = order[index]
-        key, offset, size = (
-            firsts[piece] // chunk_bytes,
-            firsts[piece] % chunk_bytes,
-            targets[piece + 1] - targets[piece],
-        )
+        key = firsts[piece] // chunk_bytes
+        offset = firsts[piece] % chunk_bytes
+        size = targets[piece + 1] - targets[piece]
         if in_part or not run_count or key != runs[run_count - 1, t.FIRST_KEY]:
             runs[run_count, t.FIRST_KEY], runs[run_count, t.KEY_COUNT], runs[run_count, t.FIRST_PICK] = key, 1, index
             if in_part:
@@ -80,7 +82,8 @@ def plan_ranges(starts: Rows, sizes: Rows, chunk_bytes: int, in_part: bool) -> t
 @brief_kernel
 def plan_wholes(first_keys: Rows, counts: Rows, layouts: Rows, starts: Rows) -> tuple[Rows, Rows]:
     """Return the runs and picks that read whole arrays, each to its byte of `starts` in the result."""
-    runs, picks = np.zeros((len(starts) + 1, t.RUN_COLUMNS), np.int64), np.zeros((len(starts), 2), np.int64)
+    runs = np.zeros((len(starts) + 1, t.RUN_COLUMNS), np.int64)
+    picks = np.zeros((len(starts), 2), np.int64)
     for run in range(len(starts)):
         runs[run, t.FIRST_KEY], runs[run, t.KEY_COUNT], runs[run, t.LAYOUT] = first_keys[run], counts[run], layouts[run]
         runs[run + 1, t.FIRST_PICK], picks[run, 1] = run + 1, starts[run]
@@ -176,7 +179,9 @@ def list_jobs(runs: Rows, table: Rows, owners: Rows, file_sizes: Rows) -> tuple[
     for run in range(len(spans)):
         skip, span = runs[run, t.SKIP], runs[run, t.SPAN]
         for entry in range(spans[run, 0], spans[run, 1]):
-            file, offset, size = owners[entry] if len(owners) else 0, table[entry, t.OFFSET], table[entry, t.SIZE]
+            file = owners[entry] if len(owners) else 0
+            offset = table[entry, t.OFFSET]
+            size = table[entry, t.SIZE]
             jobs[t.JOB_FILE, job], jobs[t.JOB_RUN, job], jobs[t.JOB_ENTRY, job] = file, run, entry
             jobs[t.JOB_OFFSET, job], jobs[t.JOB_SIZE, job] = offset + skip, span if span else size
             if not (offset >= 0 and skip + span <= size <= file_sizes[file] - offset):
@@ -222,7 +227,8 @@ def decode_jobs(
     Returns:
         The first job that is not done, the bytes decoded, and that job's size and codec from `decode_chunk`.
     """
-    state, axes = new_state(native), np.empty((layouts.shape[1], 5), np.int64)
+    state = new_state(native)
+    axes = np.empty((layouts.shape[1], 5), np.int64)
     stored, decoded, job, size, number = 2 * room, 0, start, 0, 0
     while job < stop:
         run, entry, offset = jobs[t.JOB_RUN, job], jobs[t.JOB_ENTRY, job], stored

@@ -99,7 +99,8 @@ class ChunkReader:
 
     def grid_at(self, first_key: int, count: int, layout: int, dtype: DType, as_one_row: bool) -> ChunkGrid:
         """Return one of the whole arrays, whose chunks all exist, by its first axis or else as a single row."""
-        table, row = self.table[first_key : first_key + count].copy(), self.layouts[layout].tolist()
+        table = self.table[first_key : first_key + count].copy()
+        row = self.layouts[layout].tolist()
         table[:, t.KEY] -= first_key
         shape, chunks = map(tuple, np.reshape(row[t.SHAPE :], (2, -1)).tolist())
         if as_one_row:
@@ -255,7 +256,8 @@ class ChunkGrid:
         """Read `counts[i]` rows from each `starts[i]`, end to end. `locate` names the row at which a run starts."""
         from batchwell.codecs.chunk_kernels import plan_ranges
 
-        out, ends = self._blank((int(counts.sum()), *self._sample), context), np.cumsum(counts) * self.row_size
+        out = self._blank((int(counts.sum()), *self._sample), context)
+        ends = np.cumsum(counts) * self.row_size
         sizes = self.chunks[0] * self.row_size, self._span > 0
         runs, picks = plan_ranges(starts * self.row_size, counts * self.row_size, *sizes)
         self.reader.fill(out, runs, picks, context, lambda byte: locate(int(np.searchsorted(ends, byte, "right"))))
@@ -293,14 +295,17 @@ class ChunkGrid:
         """Read a box of `shape` at its corner from `count` rows on from each of `rows`. Only its chunks are fetched."""
         from batchwell.codecs.chunk_kernels import plan_wholes
 
-        order, box = key_order(len(self.shape), self.row_axis), (count, *shape, *self._sample[len(shape) :])
-        steps, grid = np.take(self.chunks, order), np.take(grid_of(self.shape, self.chunks), order)
+        order = key_order(len(self.shape), self.row_axis)
+        box = (count, *shape, *self._sample[len(shape) :])
+        steps = np.take(self.chunks, order)
+        grid = np.take(grid_of(self.shape, self.chunks), order)
         starts = np.column_stack([rows, corners, np.zeros((len(rows), len(box) - 1 - len(shape)), np.int64)])
         wanted: dict[tuple[int, ...], list[int]] = {}
         for place, (low, high) in enumerate(zip(starts // steps, (starts + box - 1) // steps + 1, strict=True)):
             for cell in itertools.product(*map(range, low, high)):
                 wanted.setdefault(cell, []).append(place)
-        out, cells = context.empty((len(rows), *box, *self._dtype.shape), self.dtype), sorted(wanted)
+        out = context.empty((len(rows), *box, *self._dtype.shape), self.dtype)
+        cells = sorted(wanted)
         layout = layout_of(range(len(self._codecs)), self.chunks, self.chunks, self._dtype.itemsize)
         reader, size = self.reader.with_layout(layout), layout[t.CHUNK_BYTES]
         at_once = max(1, _ROUND_BYTES // size)
@@ -313,7 +318,8 @@ class ChunkGrid:
             for cell, chunk in zip(group, np.moveaxis(decoded, self.row_axis + 1, 1), strict=True):
                 for place in wanted[cell]:
                     shift = starts[place] - steps * cell
-                    low, high = np.maximum(shift, 0), np.minimum(shift + box, steps)
+                    low = np.maximum(shift, 0)
+                    high = np.minimum(shift + box, steps)
                     out[place][tuple(map(slice, low - shift, high - shift))] = chunk[tuple(map(slice, low, high))]
         return out
 

@@ -159,7 +159,8 @@ class Decoding:
 
     def for_any_size(self) -> Decoding:
         """Return the same conversion of colours, whatever an image's height and width and however fast it is."""
-        shape, mask = (None, None, *self.shape[2:]), None if self.mask is None else ()
+        shape = (None, None, *self.shape[2:])
+        mask = None if self.mask is None else ()
         return dataclasses.replace(self, shape=shape, fast_jpeg=False, mask=mask, is_declared=False)
 
     def check_pixels(self, height: int, width: int, pages: int = 1, bands: int = 1) -> None:

@@ -105,7 +105,8 @@ def _big_endian(memory: Bytes, offset: int) -> Any:
 
 @inline
 def _decompress(inner: Any, state: Rows, memory: Bytes, offset: int, size: int, target: Any, room: int) -> Any:
-    source, result = np.int64(memory.ctypes.data) + offset, np.int64(state.ctypes.data) + 8 * _RESULT
+    source = np.int64(memory.ctypes.data) + offset
+    result = np.int64(state.ctypes.data) + 8 * _RESULT
     if size <= (15 if inner == BLOSC else 0):
         return -1
     if inner == BLOSC:
@@ -147,7 +148,9 @@ def _interleave(planes: Bytes, out: Bytes, count: Any, width: Any) -> None:
 def _unshuffle(memory: Bytes, offset: int, size: int, to: int, width: int) -> int:
     if width == 0:
         return -1
-    planes, out, count = memory[offset : offset + size], memory[to : to + size], np.uint64(size // width)
+    planes = memory[offset : offset + size]
+    out = memory[to : to + size]
+    count = np.uint64(size // width)
     # With a constant width, LLVM turns the loop into vector shuffles.
     if width == 2:
         _interleave(planes, out, count, np.uint64(2))
@@ -186,7 +189,9 @@ def _unblock(memory: Bytes, offset: int, size: int, to: int, room: int, codec: R
     total, block = _big_endian(memory, offset + 4), _big_endian(memory, offset + 8)
     inner, whole = np.int64(LZ4), total
     if codec[0] == BITSHUFFLE:
-        inner, block, whole = codec[3], _block_bytes(block // codec[1], codec[1]), total - total % (8 * codec[1])
+        inner = codec[3]
+        block = _block_bytes(block // codec[1], codec[1])
+        whole = total - total % (8 * codec[1])
     if total > room or block == 0:
         return -1, 0
     address, end = np.int64(memory.ctypes.data), offset + size
@@ -194,7 +199,8 @@ def _unblock(memory: Bytes, offset: int, size: int, to: int, room: int, codec: R
     for start in range(0, whole, block):
         if end - offset < 4:
             return -1, 0
-        wanted, stored = min(block, whole - start), _big_endian(memory, offset)
+        wanted = min(block, whole - start)
+        stored = _big_endian(memory, offset)
         offset += 4
         if stored > end - offset:
             return -1, 0
@@ -244,7 +250,8 @@ def decode_chunk(memory: Bytes, offset: int, size: int, room: int, codecs: Rows,
     for index in range(len(codecs) - 1, -1, -1):
         if skipped >> index & 1:
             continue
-        codec, to = codecs[index], room if offset == 0 else 0
+        codec = codecs[index]
+        to = room if offset == 0 else 0
         number = codec[0]
         if number == FLETCHER32:
             size, to = _verify_fletcher32(memory, offset, size, state), offset

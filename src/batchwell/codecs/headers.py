@@ -22,10 +22,12 @@ _PASSED_OVER = frozenset((0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)
 _MOST_SEGMENTS = 1000
 _EXIF_START, _XMP_START = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 
-_PNG_START, _PNG_HEADER = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", struct.Struct(">16sIIBBxxB")
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_PNG_HEADER = struct.Struct(">16sIIBBxxB")
 _PNG_CHUNK, _SECOND_CHUNK = struct.Struct(">I4s"), 33
 _PNG_METADATA = frozenset((b"eXIf", b"tEXt", b"zTXt", b"iTXt"))
-_PNG_XMP, _PNG_EXIF_AS_TEXT = b"XML:com.adobe.xmp\0", re.compile(rb"(?:Raw profile type )?exif\0")
+_PNG_XMP = b"XML:com.adobe.xmp\0"
+_PNG_EXIF_AS_TEXT = re.compile(rb"(?:Raw profile type )?exif\0")
 _PNG_ORIENTED = re.compile(rb"eXIf|exif\0|tiff:Orientation")
 
 _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')

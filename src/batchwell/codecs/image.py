@@ -202,7 +202,9 @@ class EncodedImage(Encoded):
                 from batchwell.codecs import pillow
 
                 picture = pillow.decode(self.data, self.decoding)
-                pixels, factor, pages = _fitted(picture, self.decoding), 1, picture.pages
+                pixels = _fitted(picture, self.decoding)
+                factor = 1
+                pages = picture.pages
             pixels = self._conformed(pixels, header, factor, pages)
         except BadImageError as cause:
             raise self.error(cause) from cause.__cause__
@@ -274,7 +276,8 @@ class ImageDecoder:
 def _is_surely_aligned(photo: Header, mask: EncodedImage | Array) -> bool:
     """Tell whether a mask fits a photograph that is turned: by the same tag, or by proportions that tell."""
     if isinstance(mask, EncodedImage):
-        (height, width), orientation = mask.size(), mask.header().orientation
+        height, width = mask.size()
+        orientation = mask.header().orientation
     else:
         (height, width), orientation = mask.shape[:2], 1
     upright_height, upright_width = photo.upright_size()
@@ -361,7 +364,8 @@ def _fill_from_pngs(images: Sequence[EncodedImage], batch: Array | list[Array], 
     outs: Array | list[Array]
     if isinstance(batch, list):
         tried = [place for place in (first, *plain) if images[place].header().orientation == 1]
-        outs, leaves_tagged = [_allocate(images, batch, place) for place in tried], False
+        outs = [_allocate(images, batch, place) for place in tried]
+        leaves_tagged = False
     else:
         # The kernel checks the headers of a fixed shape, in far less time.
         tried, outs, leaves_tagged = list(places), batch[places.start : places.stop], decoding.exif
@@ -382,7 +386,8 @@ def _fill_from_jpegs(
     if not jpeg_kernels.CAN_DECODE:
         return places
     outs = [_allocate(images, batch, place) if isinstance(batch, list) else batch[place] for place in files]
-    addresses, done = np.array([out.ctypes.data for out in outs], np.int64), np.empty(len(files), np.bool_)
+    addresses = np.array([out.ctypes.data for out in outs], np.int64)
+    done = np.empty(len(files), np.bool_)
     table = jpeg_kernels.table_of([images[place].data for place in files], list(files.values()))
     jpeg_kernels.decode(jpeg_kernels.INTERFACE, table, images[0].decoding.channels or 0, addresses, done)
     finished = set(itertools.compress(files, done))

@@ -108,7 +108,8 @@ def _declare_mark(_: object, address: types.Type) -> object:
     return types.int32(types.intp), emit
 
 
-_handler, _mark = intrinsic(prefer_literal=True)(_declare_handler), intrinsic(_declare_mark)
+_handler = intrinsic(prefer_literal=True)(_declare_handler)
+_mark = intrinsic(_declare_mark)
 
 
 @inline
@@ -197,7 +198,8 @@ def _copy_turned(
         for tile_left in range(left, right, _TILE):
             for y in range(tile_top, min(tile_top + _TILE, bottom)):
                 for x in range(tile_left, min(tile_left + _TILE, right)):
-                    start, column = np.uint64(steps[0] + y * steps[1] + x * steps[2]), np.uint64(x * channels)
+                    start = np.uint64(steps[0] + y * steps[1] + x * steps[2])
+                    column = np.uint64(x * channels)
                     out[y, column] = source[start]
                     if channels == 3:
                         out[y, column + np.uint64(1)] = source[start + np.uint64(1)]

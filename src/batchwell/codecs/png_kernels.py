@@ -193,7 +193,8 @@ def _unfilter_band(source: int | np.int64, filters: Vector, length: int, channel
     target = np.int64(band.ctypes.data) + pitch
     left = corner = begun = lanes(np.int16(0), _LANES)
     for x in range(0, length + (_BAND - 1) * channels, channels):
-        above, begun = _move_down(load(band, x, left), left), _move_down(every_bit, begun)
+        above = _move_down(load(band, x, left), left)
+        begun = _move_down(every_bit, begun)
         stored = _load_pixels(source + x, length + 1 - channels)
         left, corner = _add(stored, _predict(filters, left, above, corner), begun), above
         _store_pixels(target + x, pitch - channels, left)
@@ -202,7 +203,9 @@ def _unfilter_band(source: int | np.int64, filters: Vector, length: int, channel
 @inline
 def _unfilter(rows: Bytes, height: int, length: int, channels: int, band: Bytes, out: Bytes) -> bool:
     """Undo the filters of `rows` into `out`. Return False if one is unknown."""
-    wide, filters, pitch = lanes(np.uint8(255), _LANES), empty(_LANES, np.int16), length + _MARGIN
+    wide = lanes(np.uint8(255), _LANES)
+    filters = empty(_LANES, np.int16)
+    pitch = length + _MARGIN
     for row in range(height):
         if rows[row * (length + 1)] > _PAETH:
             return False

@@ -35,15 +35,21 @@ def read_samples(data: Bytes) -> tuple[Array, int, bytes]:
     header = _HEADER.match(data.data)
     if header is None or not 0 < (largest := int(header[5] or 1)) < 1 << 16:
         raise ValueError("its header is not valid")
-    kind, width, height, body = int(header[1]), int(header[3]), int(header[4]), data[header.end() :]
+    kind = int(header[1])
+    width = int(header[3])
+    height = int(header[4])
+    body = data[header.end() :]
     shape = (height, width, 3) if kind in (3, 6) else (height, ceil_div(width, 8) if kind == 4 else width)
-    count, dtype = math.prod(shape), np.dtype(">u2" if largest > 255 else "u1")
+    count = math.prod(shape)
+    dtype = np.dtype(">u2" if largest > 255 else "u1")
     if kind >= 4:
-        samples, rest = np.frombuffer(body.data, dtype, count), body[count * dtype.itemsize :].tobytes()
+        samples = np.frombuffer(body.data, dtype, count)
+        rest = body[count * dtype.itemsize :].tobytes()
     else:
         text = _COMMENT.sub(b"", body.tobytes()).rstrip(b"\0")
         words = re.findall(rb"\S", text) if kind == 1 else text.split()
-        samples, rest = np.fromiter(map(int, words), np.uint16, min(count, len(words))), b"".join(words[count:])
+        samples = np.fromiter(map(int, words), np.uint16, min(count, len(words)))
+        rest = b"".join(words[count:])
         if samples.max(initial=0) > largest:
             raise ValueError(f"it has values over {largest}")
     samples = samples.reshape(shape).astype(dtype.name)

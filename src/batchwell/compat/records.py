@@ -33,7 +33,8 @@ class H5Dataset(torch.utils.data.Dataset[Any]):
         return self.length
 
     def _pair(self, record: Mapping[str, object]) -> tuple[object, torch.Tensor]:
-        x, y = np.asarray(record["data"]), torch.from_numpy(np.asarray(record["target"]))
+        x = np.asarray(record["data"])
+        y = torch.from_numpy(np.asarray(record["target"]))
         if self.transform is None:
             return torch.from_numpy(x), y
         return self.transform(Image.fromarray(x)), y

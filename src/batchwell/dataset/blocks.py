@@ -159,7 +159,9 @@ def _runs(columns: Collection[Column], decodes: bool) -> list[Rows]:
     blocks = next((blocks for blocks in map(blocks_of, by_cost) if blocks is not None), None)
     if blocks is None:
         return [np.arange(start, min(start + size, length)) for start in range(0, length, size)]
-    runs, start, decoded_bytes = [], 0, max(row_bytes, sum(column.fixed_bytes for column in columns))
+    runs = []
+    start = 0
+    decoded_bytes = max(row_bytes, sum(column.fixed_bytes for column in columns))
     while start < length:
         stop = int(blocks.edges[np.searchsorted(blocks.edges, min(start + size, length))])
         stop = min(stop, start + max(1, _MOST_RUN_BYTES // decoded_bytes))
@@ -172,7 +174,8 @@ def scan(
     columns: Collection[Column], work: Callable[[Rows], T], description: str, *, decodes: bool = True
 ) -> Iterator[tuple[Rows, T]]:
     """Call `work` on threads for each run of rows, and yield the runs with their results in a fixed order."""
-    runs, remote = _runs(columns, decodes), [column for column in columns if column.is_remote()]
+    runs = _runs(columns, decodes)
+    remote = [column for column in columns if column.is_remote()]
     if len(runs) == 1 and not remote:
         with progress(description, len(runs[0])) as advance:
             yield runs[0], work(runs[0])
@@ -186,7 +189,8 @@ def scan(
         with ahead.reading(range(run, run + 1)):
             return work(runs[run])
 
-    pool, pending = ThreadPoolExecutor(threads, "batchwell-scan"), deque[Future[T]]()
+    pool = ThreadPoolExecutor(threads, "batchwell-scan")
+    pending = deque[Future[T]]()
     try:
         with progress(description, sum(map(len, runs))) as advance:
             for run, rows in enumerate(runs):

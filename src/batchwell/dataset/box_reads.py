@@ -50,7 +50,8 @@ def _cut(spans: Bytes, sizes: Rows, strides: Rows, shape: Sequence[int], depth: 
     rank = len(shape)
     while shape[rank - 1] == 1 or (strides[:, rank - 1] == item).all():
         rank, item = rank - 1, item * shape[rank - 1]
-    lengths, box_bytes = np.array([*shape[:rank], 1]), sizes * math.prod(shape[:depth])
+    lengths = np.array([*shape[:rank], 1])
+    box_bytes = sizes * math.prod(shape[:depth])
     parts = np.zeros((len(sizes), LENGTHS + 2 * len(lengths)), np.int64)
     parts[:, SOURCE], parts[:, TARGET] = box_bytes.cumsum() - box_bytes, np.arange(0, len(out), len(out) // len(sizes))
     parts[:, LENGTHS : LENGTHS + len(lengths)] = lengths
@@ -78,13 +79,15 @@ def read_strided(
     if not out.size:
         return made_native(out)
     depth, sizes = _spanned_axes(strides, shape, dtype.itemsize)
-    spans_per_box, largest = math.prod(shape[:depth]), int(sizes.max())
+    spans_per_box = math.prod(shape[:depth])
+    largest = int(sizes.max())
     has_gaps = largest * spans_per_box > out[:1].nbytes
     scratch_per_box = spans_per_box * largest if has_gaps else 0
     count = max(1, _SCRATCH_BYTES // (spans_per_box * _SPAN_BYTES + scratch_per_box))
     scratch = context.empty((min(count, len(starts)) * scratch_per_box,), np.uint8)
     if len(strides) == 1:
-        strides, sizes = strides.repeat(len(starts), axis=0), sizes.repeat(len(starts))
+        strides = strides.repeat(len(starts), axis=0)
+        sizes = sizes.repeat(len(starts))
     for first in range(0, len(starts), count):
         group = slice(first, first + count)
         offsets, target = starts[group, None], as_bytes(out[group])

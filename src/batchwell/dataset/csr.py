@@ -49,7 +49,8 @@ def _unwritten(array: Column, starts: Rows, counts: Rows) -> Array:
     """Mark the runs that lie in part in a chunk which is not stored."""
     marks = np.zeros(len(starts), bool)
     if counts.any():
-        has_chunks, runs = array.storage().chunks, np.flatnonzero(counts)
+        has_chunks = array.storage().chunks
+        runs = np.flatnonzero(counts)
         items, runs = _in_each_chunk(array, starts, counts) if has_chunks else (starts[runs], runs)
         if (is_absent := array.unwritten_rows(items)) is not None:
             marks[runs[is_absent]] = True
@@ -168,7 +169,8 @@ class CsrReader:
         table_starts = dict(zip(distinct, itertools.accumulate(map(len, distinct.values()), initial=0), strict=False))
         self._tables = np.concatenate([np.empty(0, np.int32), *distinct.values()])
         self._table_starts = np.array([table_starts.get(id(table), -1) for table in tables], np.int64)
-        self._has_tables, self._refuses_gaps = bool(distinct), any(matrix.refuses_gaps for matrix in matrices)
+        self._has_tables = bool(distinct)
+        self._refuses_gaps = any(matrix.refuses_gaps for matrix in matrices)
         self._piece_entries = max(
             _PIECE_ENTRIES, *(_PIECE_CHUNKS * _chunk_length(matrix.values) for matrix in matrices)
         )
@@ -257,7 +259,8 @@ class CsrReader:
         """Put the wanted entries in `values` and `indices`, which have room for all the stored ones."""
         from batchwell.dataset.sparse_kernels import select_entries
 
-        offsets, tables = np.empty_like(stored.offsets), (self._table_starts[owners], self._tables)
+        offsets = np.empty_like(stored.offsets)
+        tables = (self._table_starts[owners], self._tables)
         bad = select_entries(*stored[1:], self._widths[owners], *tables, values, indices, offsets)
         if bad >= 0:
             raise self._bad_index(bad, rows, owners, stored)

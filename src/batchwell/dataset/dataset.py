@@ -104,7 +104,9 @@ class Dataset:
             row, length = int(rows), self._length
             if not -length <= row < length:
                 raise out_of_range(row, length)
-            wanted, context, sample = np.array([row % length], np.int64), ReadContext(), {}
+            wanted = np.array([row % length], np.int64)
+            context = ReadContext()
+            sample = {}
             for name, column in table.columns.items():
                 sample[name] = read_decoded(column, wanted, context)[0]
             return sample

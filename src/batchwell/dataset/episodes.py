@@ -122,7 +122,8 @@ def episodes(
     elif start is not None or end is not None:
         edges = _marked_edges(table, by, start, end)
     elif by is not None:
-        labels, seams = read_labels(_with_times(table), by, "by"), find_seams(table) if isinstance(by, str) else None
+        labels = read_labels(_with_times(table), by, "by")
+        seams = find_seams(table) if isinstance(by, str) else None
         edges = edges_of_labels(labels, seams, where) if step is None else edges_at_gaps(labels, step, seams, where)
     else:
         _refuse_uneven_times(table, where)

@@ -127,7 +127,8 @@ def _fold_numbers(length: int, k: int, seed: int, strata: Rows | None, groups: R
 
 def kfold(table: Table, k: int, seed: int, stratify: RowLabels | None, group: RowLabels | None) -> list[Fold]:
     k, seed = whole_number("k", k, 2), whole_number("seed", seed)
-    strata, groups = _strata(table, stratify), _divisible_groups(table, group)
+    strata = _strata(table, stratify)
+    groups = _divisible_groups(table, group)
     units, noun = _units(table, groups)
     if k > units:
         raise ValueError(f"There are more folds ({k}) than {noun} ({units:,}). Ask for fewer folds.")
@@ -162,7 +163,8 @@ def _apportioned(total: int, sizes: Rows, random: np.random.RandomState) -> Rows
 
 def _stratified_sample(strata: Rows, count: int, seed: int) -> Rows:
     """Draw the `count` places that scikit-learn's StratifiedShuffleSplit tests on, without its Python for each row."""
-    random, sizes = np.random.RandomState(seed), np.bincount(strata)
+    random = np.random.RandomState(seed)
+    sizes = np.bincount(strata)
     sizes = sizes[sizes > 0]
     kept = _apportioned(len(strata) - count, sizes, random)
     # This can only give the rest, but scikit-learn may draw lots for it.
@@ -176,7 +178,9 @@ def _stratified_sample(strata: Rows, count: int, seed: int) -> Rows:
 def holdout(table: Table, fraction: float, seed: int, stratify: RowLabels | None, group: RowLabels | None) -> Fold:
     if not isinstance(fraction, Real) or not 0 < fraction < 1:
         raise ValueError(f"fraction must be above 0 and below 1, not {fraction!r}.")
-    seed, strata, groups = whole_number("seed", seed), _strata(table, stratify), _divisible_groups(table, group)
+    seed = whole_number("seed", seed)
+    strata = _strata(table, stratify)
+    groups = _divisible_groups(table, group)
     units, noun = _units(table, groups)
     if units < 2:
         raise ValueError(f"Holding some {noun} out takes at least 2, and there are {units}.")

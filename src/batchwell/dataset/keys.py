@@ -55,7 +55,8 @@ def _arrow_keys(table: Table, name: str) -> pa.Array | None:
     if not (isinstance(texts, TextColumn) and is_text(field)):
         values = read_labels(table, name, "a key")
         if field.classes:
-            texts, rows = TextColumn(["", *field.classes]), np.maximum(values.astype(np.int64) + 1, 0)
+            texts = TextColumn(["", *field.classes])
+            rows = np.maximum(values.astype(np.int64) + 1, 0)
         elif is_text(field):
             texts, rows = TextColumn(values), range(len(values))
         else:

@@ -141,8 +141,10 @@ class _Boxes(NamedTuple):
         """Cut the boxes where their rows cross `edges`. Return the pieces, and the part that each lies in."""
         firsts = part_at(edges, self.lows[:, 0])
         counts = np.searchsorted(edges, self.highs[:, 0]) - firsts
-        pieces, parts = self.at(np.arange(len(counts)).repeat(counts)), rows_of_runs(firsts, counts)
-        starts, stops = np.maximum(pieces.lows[:, 0], edges[parts]), np.minimum(pieces.highs[:, 0], edges[parts + 1])
+        pieces = self.at(np.arange(len(counts)).repeat(counts))
+        parts = rows_of_runs(firsts, counts)
+        starts = np.maximum(pieces.lows[:, 0], edges[parts])
+        stops = np.minimum(pieces.highs[:, 0], edges[parts + 1])
         filled = np.flatnonzero(starts < stops)
         return pieces.with_rows(starts, stops).at(filled), parts[filled]
 
@@ -245,7 +247,8 @@ class _Tracer:
         The axes are taken in turn. That never parts boxes that overlap, and does part the tiles of a grid.
         """
         for lows, highs in zip(boxes.lows.T, boxes.highs.T, strict=True):
-            order, sorted_highs = np.lexsort((lows, labels)), highs[np.lexsort((highs, labels))]
+            order = np.lexsort((lows, labels))
+            sorted_highs = highs[np.lexsort((highs, labels))]
             is_apart = (labels[order[1:]] != labels[order[:-1]]) | (lows[order[1:]] >= sorted_highs[:-1])
             labels = np.empty_like(order)
             labels[order] = offsets_of(is_apart)

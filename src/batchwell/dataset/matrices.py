@@ -74,7 +74,8 @@ class Picks:
     @functools.cached_property
     def table(self) -> Array:
         """Each old column's new number, or -1."""
-        table, kept = np.full(self.width, -1, np.int32), np.flatnonzero(self.sources != ABSENT)
+        table = np.full(self.width, -1, np.int32)
+        kept = np.flatnonzero(self.sources != ABSENT)
         table[self.sources[kept]] = kept
         return table
 
@@ -92,9 +93,11 @@ class _Picked(Conversion):
         self._picks, self.encoded, self.decoder = picks, False, None
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        sources, out = self._picks.sources, context.empty((len(rows), len(self._picks.sources)), self.field.dtype)
+        sources = self._picks.sources
+        out = context.empty((len(rows), len(self._picks.sources)), self.field.dtype)
         # Whole rows may be many times as large as the result, so a large read takes them in pieces, in stored order.
-        order, step = np.argsort(rows), max(_PICKED_BYTES // max(1, self.base.fixed_bytes), self._block_rows)
+        order = np.argsort(rows)
+        step = max(_PICKED_BYTES // max(1, self.base.fixed_bytes), self._block_rows)
         if self._picks.width:
             for places in np.split(order, range(step, len(rows), step)):
                 out[places] = np.asarray(read_decoded(self.base, rows[places], context)).take(sources, -1)

@@ -26,7 +26,8 @@ class Nullable(Wrapper):
         self._mask = mask
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        values, is_blank = self.base.read_rows(rows, context), np.asarray(self._mask.read_rows(rows, context), bool)
+        values = self.base.read_rows(rows, context)
+        is_blank = np.asarray(self._mask.read_rows(rows, context), bool)
         if isinstance(values, list):
             return ["" if blank else text for text, blank in zip(values, is_blank.tolist(), strict=True)]
         numbers: Array = np.where(is_blank, np.nan, values.astype(np.float64))

@@ -41,7 +41,8 @@ class DocumentOrder:
     """
 
     def __init__(self, count: int, seed: int | None, blocks: Blocks | None, lengths: Lengths) -> None:
-        self.count, self._key = count, None if seed is None else derive_key(seed, "documents")
+        self.count = count
+        self._key = None if seed is None else derive_key(seed, "documents")
         self._listed: Array | None = None
         self.pool_edges: Rows | None = None
         if blocks is None:
@@ -50,7 +51,8 @@ class DocumentOrder:
             documents, edges = np.arange(count), blocks.run_edges
         else:
             shuffled = permutation(self._key, len(blocks))
-            documents, edges = blocks.rows_of(shuffled), offsets_of(np.diff(blocks.edges)[shuffled])
+            documents = blocks.rows_of(shuffled)
+            edges = offsets_of(np.diff(blocks.edges)[shuffled])
         # The 1 keeps a block of empty documents apart from the next.
         tokens = offsets_of(np.add.reduceat(lengths(documents), edges[:-1]) + 1)
         self.pool_edges = edges[np.searchsorted(tokens, merge_pieces(tokens, _POOL_TOKENS))]
@@ -138,7 +140,8 @@ class CutDocuments(PackingPlan):
         stops = np.minimum(np.searchsorted(self._marks, row_starts + self.width) * self._step, self.order.count)
         candidates = stops - first_positions
         documents = self.order.at(rows_of_runs(first_positions, candidates))
-        lengths, row_edges = self._lengths(documents), offsets_of(candidates)
+        lengths = self._lengths(documents)
+        row_edges = offsets_of(candidates)
         # Where each document starts, counted from the start of its row.
         starts = np.cumsum(lengths) - lengths
         starts += (self._marks[first_positions // self._step] - row_starts - starts[row_edges[:-1]]).repeat(candidates)
@@ -182,11 +185,13 @@ class WholeDocuments(PackingPlan):
         chunk_counts = ceil_div(kept, self.width)
         owners = np.arange(len(kept)).repeat(chunk_counts)
         chunks = rows_of_runs(np.zeros_like(kept), chunk_counts)
-        counts, pools = np.minimum(kept[owners] - chunks * self.width, self.width), pools[owners]
+        counts = np.minimum(kept[owners] - chunks * self.width, self.width)
+        pools = pools[owners]
         longest_first = np.argsort(pools * self.width - counts, kind="stable")
         pool_edges = np.append(np.flatnonzero(np.diff(pools, prepend=-1)), len(pools))
         rows = best_fit(counts[longest_first], pool_edges, self.width)
-        by_row, piece_counts = longest_first[np.argsort(rows, kind="stable")], np.bincount(rows)
+        by_row = longest_first[np.argsort(rows, kind="stable")]
+        piece_counts = np.bincount(rows)
         return (
             documents[owners[by_row]].astype(index_type(self.order.count)),
             chunks[by_row].astype(np.uint32),

@@ -120,7 +120,8 @@ def source_columns(table: Table, where: str) -> dict[str, Column]:
                 starts.extend(range(first + 1, first + len(base) + 1))
         return Table({"place": places}).take(selection).columns["place"]
 
-    places, edges = places_of(file_rows(where, table) if table.files is None else table.files), np.array(starts)
+    places = places_of(file_rows(where, table) if table.files is None else table.files)
+    edges = np.array(starts)
     numbers: dict[str, int] = {}
     file_numbers = np.array([numbers.setdefault(path, len(numbers)) for path in paths], np.int64)
     return {
@@ -147,7 +148,8 @@ def _trace(column: Column, rows: Rows, places: Rows) -> Iterator[tuple[Column, R
 
 def seams(table: Table) -> Array:
     """Mark each row after the first that lies in another dataset of a `concat`, or folder, than the row before."""
-    rows, is_seam = np.arange(len(table)), np.zeros(len(table) - 1, bool)
+    rows = np.arange(len(table))
+    is_seam = np.zeros(len(table) - 1, bool)
     for column in filter(None, (table.datasets, table.files)):
         parts, numbers = np.empty(len(rows), np.int64), dict[object, int]()
         for base, places, _ in _trace(column, rows, rows):
@@ -161,7 +163,8 @@ def seams(table: Table) -> Array:
 
 def episode_numbers(episodes: Column) -> Rows:
     """Number a table's hidden `episodes` from 0, in the order of the tables that the windows were cut from."""
-    rows, numbers = np.arange(len(episodes)), np.empty(len(episodes), np.int64)
+    rows = np.arange(len(episodes))
+    numbers = np.empty(len(episodes), np.int64)
     firsts: dict[Column, int] = {}
     for base, places, episode_rows in _trace(episodes, rows, rows):
         numbers[places] = firsts.setdefault(base, sum(map(len, firsts))) + episode_rows

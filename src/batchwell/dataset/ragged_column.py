@@ -117,7 +117,8 @@ class RaggedColumn(Wrapper):
         if not counts.any():
             return [nothing] * len(rows)
         steps = self.base.read(rows_of_runs(starts, counts), context, region and region.repeated(counts))
-        steps, edges = decoded(steps, self.base.field, context), [0, *np.cumsum(counts).tolist()]
+        steps = decoded(steps, self.base.field, context)
+        edges = [0, *np.cumsum(counts).tolist()]
         return [
             as_sequence(steps[start:stop], self.locate(row)) if start < stop else nothing
             for row, start, stop in zip(rows.tolist(), edges, edges[1:], strict=False)
@@ -131,7 +132,9 @@ class RaggedColumn(Wrapper):
         return runs.samples() if fixed_shape(self.field) is None else runs.stacked()
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
-        (starts, lengths), firsts, counts = self.spans(rows), region.corners[:, 0], np.full(len(rows), region.shape[0])
+        starts, lengths = self.spans(rows)
+        firsts = region.corners[:, 0]
+        counts = np.full(len(rows), region.shape[0])
         if (firsts + counts > lengths).any():
             raise IndexError(f"A region of shape {region.shape} lies outside its row.")
         within = Region(region.corners[:, 1:], region.shape[1:]) if len(region.shape) > 1 else None
@@ -189,7 +192,9 @@ class _JoinedOffsets:
     """The offsets of several columns end to end, where they are too many to copy."""
 
     def __init__(self, parts: Sequence[Offsets], shifts: Rows) -> None:
-        self._parts, self._shifts, self._starts = parts, shifts, offsets_of(list(map(len, parts)))
+        self._parts = parts
+        self._shifts = shifts
+        self._starts = offsets_of(list(map(len, parts)))
 
     def __len__(self) -> int:
         return int(self._starts[-1])

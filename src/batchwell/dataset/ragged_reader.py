@@ -79,7 +79,8 @@ class RaggedReader:
 
     def _read_checked(self, rows: Rows, context: ReadContext) -> Values:
         """Read whole rows, which must have the lengths that they were known to have."""
-        samples, known = read_decoded(self.column, rows, context), self.lengths(rows)
+        samples = read_decoded(self.column, rows, context)
+        known = self.lengths(rows)
         for place in np.flatnonzero(np.fromiter(map(len, samples), np.int64, len(rows)) != known).tolist():
             forget_lengths(self.column)
             raise DataError(

@@ -124,7 +124,8 @@ def selection_digest(selection: Selection) -> str:
         return "none"
     if isinstance(selection, Runs):
         return digest(selection.starts, selection.edges)
-    first, step = int(selection[0]), int(selection[1] - selection[0]) if len(selection) > 1 else 1
+    first = int(selection[0])
+    step = int(selection[1] - selection[0]) if len(selection) > 1 else 1
     if isinstance(selection, range) or (np.diff(selection) == step).all():
         return f"{len(selection)} from {first} by {step}"
     return digest(selection)

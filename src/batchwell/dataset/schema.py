@@ -90,11 +90,10 @@ class _Relabelled(_Elementwise):
         if self.merge_key() == super().merge_key():
             return super().merge(parts)
         relabelled_parts = cast("Sequence[_Relabelled]", parts)
-        codes, tables = (
-            shared_concat([part.base for part in relabelled_parts]),
-            [part.labels for part in relabelled_parts],
-        )
-        labels, counts = np.concatenate(tables), np.array([len(table) - 1 for table in tables])
+        codes = shared_concat([part.base for part in relabelled_parts])
+        tables = [part.labels for part in relabelled_parts]
+        labels = np.concatenate(tables)
+        counts = np.array([len(table) - 1 for table in tables])
         places_of_0 = np.cumsum(counts + 1) - counts
 
         def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:
@@ -240,7 +239,8 @@ def _require_same_pixels(name: str, columns: Sequence[Column], places: Sequence[
     """Refuse pictures whose range or, if they are files, whose number of channels differs from the first part's."""
     first = columns[0].field
     for column, where in zip(columns, places, strict=True):
-        field, are_files = column.field, column.decoder and columns[0].decoder and not is_sparse(column)
+        field = column.field
+        are_files = column.decoder and columns[0].decoder and not is_sparse(column)
         is_decoded_apart = are_files and (field.dtype, field.shape[2:]) != (first.dtype, first.shape[2:])
         is_scaled_apart = len(field.shape) > 1 and {field.dtype.kind, first.dtype.kind} == {"u", "f"}
         if field.kind != "mask" and (is_decoded_apart or is_scaled_apart):

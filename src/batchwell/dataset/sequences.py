@@ -43,7 +43,8 @@ class _PackedField(Wrapper):
         return self._plan.row_count
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Array:
-        pieces, shape = self._plan.pieces(rows, context), typing.cast("tuple[int, ...]", self.field.shape)
+        pieces = self._plan.pieces(rows, context)
+        shape = typing.cast("tuple[int, ...]", self.field.shape)
         tokens = self._reader.read_slices(pieces.documents, pieces.firsts, pieces.counts, context)
         # The kernel trusts this, and a plug-in's column may not give what it declares.
         if (tokens.shape, tokens.dtype) != ((pieces.counts.sum(), *shape[1:]), self.field.dtype):
@@ -98,7 +99,8 @@ class _Numbering(ComputedColumn):
     def read_rows(self, rows: Rows, context: ReadContext) -> Array:
         from batchwell._native.packing_kernels import number_items
 
-        pieces, out = self._plan.pieces(rows, context), context.empty((len(rows), self._plan.width), self.field.dtype)
+        pieces = self._plan.pieces(rows, context)
+        out = context.empty((len(rows), self._plan.width), self.field.dtype)
         number_items(pieces.counts, pieces.row_edges, self._by_piece, out)
         return out
 

@@ -30,7 +30,9 @@ def select_entries(
     for row in range(len(widths)):
         width, table_start = np.uint64(widths[row]), table_starts[row]
         kept_offsets[row] = count
-        start, stop, largest = np.uint64(offsets[row]), np.uint64(offsets[row + 1]), np.uint64(0)
+        start = np.uint64(offsets[row])
+        stop = np.uint64(offsets[row + 1])
+        largest = np.uint64(0)
         for entry in range(start, stop):
             # A negative index is a huge one when unsigned.
             largest = max(largest, np.uint64(np.int64(indices[entry])))

@@ -82,7 +82,8 @@ def _slice_rows(text: str, table: Table) -> range:
         return count + length if number < 0 else count
 
     reach = math.ceil(_MOST_MOVED * length) if unit == "%" else 0
-    start, stop = _clean_cut(table, row(numbers[0], 0), reach), row(numbers[1], length)
+    start = _clean_cut(table, row(numbers[0], 0), reach)
+    stop = row(numbers[1], length)
     # Of two slices that would share data, it is enough to refuse the later.
     if start is None:
         raise ValueError(

@@ -81,17 +81,22 @@ class Tiling:
     """
 
     def __init__(self, column: Column, row_edges: Rows, sizes: Rows, cell: Rows) -> None:
-        self.row_edges, self.sizes, self.cell = row_edges, sizes, np.maximum(cell, 1)
+        self.row_edges = row_edges
+        self.sizes = sizes
+        self.cell = np.maximum(cell, 1)
         self.item = item_bytes(column, len(cell))
-        self._dtype, self._rest = column.field.dtype, cast("tuple[int, ...]", column.field.shape[len(cell) :])
+        self._dtype = column.field.dtype
+        self._rest = cast("tuple[int, ...]", column.field.shape[len(cell) :])
         counts = np.broadcast_to(ceil_div(sizes, self.cell).prod(axis=1), len(row_edges) - 1)
         self.first_tiles = offsets_of(counts)
 
     @classmethod
     def as_stored(cls, column: Column, depth: int, least_bytes: int = 0) -> Tiling:
         """Return the tiling whose tiles are whole chunks, and no smaller than a disk's read or `least_bytes`."""
-        sizes, grain = _table_of_sizes(column, depth), column.stored_layout().tile
-        largest, least = np.maximum(sizes.max(axis=0), 1), max(least_bytes, _LEAST_TILE_BYTES)
+        sizes = _table_of_sizes(column, depth)
+        grain = column.stored_layout().tile
+        largest = np.maximum(sizes.max(axis=0), 1)
+        least = max(least_bytes, _LEAST_TILE_BYTES)
         cell = largest.copy() if grain is None else np.minimum([*grain, *[1] * depth][:depth], largest).astype(np.int64)
         blocks = blocks_of(column) if len(sizes) == 1 else None
         size = max(1, item_bytes(column, depth)) * (blocks.largest if blocks else 1)
@@ -118,7 +123,8 @@ class Tiling:
     def boxes(self, tiles: Rows) -> tuple[Rows, Rows]:
         """Return the corner and the shape of each tile, rows first."""
         blocks = part_at(self.first_tiles, tiles)
-        sizes, rest = self.sizes[np.minimum(blocks, len(self.sizes) - 1)], tiles - self.first_tiles[blocks]
+        sizes = self.sizes[np.minimum(blocks, len(self.sizes) - 1)]
+        rest = tiles - self.first_tiles[blocks]
         corners = np.empty_like(sizes)
         for axis in reversed(range(len(self.cell))):
             rest, corners[:, axis] = np.divmod(rest, ceil_div(sizes[:, axis], self.cell[axis]))
@@ -132,7 +138,9 @@ class Tiling:
         from batchwell._native import tile_kernels
 
         boxes = np.column_stack([starts, region.corners]) if region else np.ascontiguousarray(starts).reshape(-1, 1)
-        shape, part_count, room = np.array([count, *(region.shape if region else ())]), 2 * len(starts), 0
+        shape = np.array([count, *(region.shape if region else ())])
+        part_count = 2 * len(starts)
+        room = 0
         if boxes.shape[1] != len(shape) or len(shape) != len(self.cell) + 1:
             raise IndexError(f"The region must have {len(self.cell)} axes.")
         while part_count > room:

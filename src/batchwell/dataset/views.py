@@ -250,7 +250,9 @@ class ConcatColumn(Column):
     """The rows of several columns, end to end. Parts that are stored alike are read in one call."""
 
     def __init__(self, parts: Sequence[Column], field: Field) -> None:
-        self.parts, self.field, self.starts = tuple(parts), field, starts_of(parts)
+        self.parts = tuple(parts)
+        self.field = field
+        self.starts = starts_of(parts)
         self.encoded = any(part.encoded for part in parts)
         decoders = {part.decoder and part.decoder.for_any_size() for part in parts}
         self.decoder = decoders.pop() if len(decoders) == 1 else None
@@ -321,7 +323,8 @@ class ConcatColumn(Column):
         filled = np.flatnonzero(counts)
         for part, at in by_number(parts[filled]):
             read = self.parts[part].read_runs if part < len(self.parts) else super().read_runs
-            first, places = self.starts[part] if part < len(self.parts) else 0, filled[at]
+            first = self.starts[part] if part < len(self.parts) else 0
+            places = filled[at]
             batch = read(starts[places] - first, counts[places], context, region and region.at(places))
             put_samples(runs, places, batch.samples())
         out = context.empty((int(counts.sum()), *batch.values.shape[1:]), batch.values.dtype)
@@ -354,7 +357,8 @@ class ConcatColumn(Column):
             yield from self.parts[part].byte_ranges(rows[places] - self.starts[part])
 
     def unwritten_rows(self, rows: Rows) -> Array | None:
-        parts, marks = part_at(self.starts, rows), np.zeros(len(rows), bool)
+        parts = part_at(self.starts, rows)
+        marks = np.zeros(len(rows), bool)
         for part, places in by_number(parts):
             if (part_marks := self.parts[part].unwritten_rows(rows[places] - self.starts[part])) is not None:
                 marks[places] = part_marks

@@ -124,7 +124,8 @@ def parse_fields(fields: object, table: Table, along: str | None) -> dict[str, W
     patches = [
         len(offsets) for _, offsets in given.values() if isinstance(offsets, list | tuple) and not _is_listed(offsets)
     ]
-    rank, wanted = max([*patches, len(along or "")]), {}
+    rank = max([*patches, len(along or "")])
+    wanted = {}
     for name, (source, offsets) in given.items():
         # Beside a patch of as many axes, a tuple of numbers is one place in it.
         is_place = isinstance(offsets, tuple) and len(offsets) == rank > 1
@@ -220,7 +221,8 @@ class WindowIndex:
             self._reaches.append((on_axis[0][1].axis, low, high))
             for first, second in itertools.combinations([(field, sizes) for field, _, sizes in on_axis], 2):
                 _require_in_step(first, second, anchor, len(anchors) > 1)
-        self.firsts, self.lasts = np.array(firsts), np.column_stack(lasts)
+        self.firsts = np.array(firsts)
+        self.lasts = np.column_stack(lasts)
         spans = self.lasts - self.firsts
         rounding = self.strides - 1 if cover else 0
         self.counts = np.where(spans < 0, 0, (spans + rounding) // self.strides + 1)
@@ -254,7 +256,8 @@ class WindowIndex:
     def places(self, windows: Rows) -> tuple[Rows, Rows]:
         """Return each window's episode, and the number of its anchor on each axis."""
         episodes = part_at(self.starts, windows)
-        rest, places = windows - self.starts[episodes], np.empty((len(windows), len(self.firsts)), np.int64)
+        rest = windows - self.starts[episodes]
+        places = np.empty((len(windows), len(self.firsts)), np.int64)
         for axis in range(len(self.firsts) - 1, 0, -1):
             rest, places[:, axis] = np.divmod(rest, self.counts[episodes, axis])
         places[:, 0] = rest
@@ -282,7 +285,8 @@ class WindowIndex:
         """Return the start and the stop of a box around each window: among the episodes, and then on their axes."""
         episodes, anchors = self.find(windows, ReadContext())
         shape = len(windows), max(self._reaches)[0] + 2
-        starts, stops = np.zeros(shape, np.int64), np.full(shape, WHOLE_AXIS)
+        starts = np.zeros(shape, np.int64)
+        stops = np.full(shape, WHOLE_AXIS)
         starts[:, 0], stops[:, 0] = episodes, episodes + 1
         for places, (axis, low, high) in zip(anchors.T, self._reaches, strict=True):
             starts[:, axis + 1], stops[:, axis + 1] = np.maximum(places + low, 0), np.maximum(places + high, 0) + 1

@@ -63,7 +63,9 @@ class _OfWindows(ComputedColumn):
     """A column with a row for each window of `index`."""
 
     def __init__(self, index: WindowIndex, field: Field, *settings: str | Array) -> None:
-        self.index, self.field, self._identity = index, field, digest(index.digest(), *settings)
+        self.index = index
+        self.field = field
+        self._identity = digest(index.digest(), *settings)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -97,7 +99,8 @@ class _RealSteps(_OfWindows):
     """Marks the steps of a field that are real, and not padding."""
 
     def __init__(self, index: WindowIndex, wanted: Wanted) -> None:
-        self._cuts, self._lengths = wanted.cuts, [index.sizes[wanted.source, cut.axis] for cut in wanted.cuts]
+        self._cuts = wanted.cuts
+        self._lengths = [index.sizes[wanted.source, cut.axis] for cut in wanted.cuts]
         shape = tuple(len(cut.offsets) for cut in wanted.cuts if cut.keeps_axis)
         axes = None
         if letters := _window_axes(wanted.column.field, wanted.cuts):
@@ -131,7 +134,8 @@ class WindowColumn(_OfWindows):
     def __init__(self, index: WindowIndex, wanted: Wanted, fill: Fill = "edge") -> None:
         column, cuts = wanted.column, wanted.cuts
         self.column, self.cuts, self._fill = column, cuts, fill
-        whole, lengths = column.field, {cut.axis: len(cut.offsets) if cut.keeps_axis else 0 for cut in cuts}
+        whole = column.field
+        lengths = {cut.axis: len(cut.offsets) if cut.keeps_axis else 0 for cut in cuts}
         shape = tuple(lengths.get(axis, size) for axis, size in enumerate(whole.shape) if lengths.get(axis) != 0)
         field = dataclasses.replace(whole, shape=shape, axes=_window_axes(whole, cuts))
         super().__init__(index, field, repr(fill), *_spelt(cuts))
@@ -263,7 +267,8 @@ class WindowColumn(_OfWindows):
         """Slide the windows `hanging` over an end into their episodes, read them all, and slide the steps back."""
         count, sizes, firsts = shape[0], self.sizes[episodes[hanging]], corners[hanging]
         corners[hanging] = slid = np.minimum(np.maximum(firsts, 0), sizes - count)
-        out, places = self._boxes(episodes, corners, shape, context), firsts + np.arange(count)
+        out = self._boxes(episodes, corners, shape, context)
+        places = firsts + np.arange(count)
         shown = _folded(places, sizes, self._fill)
         padded = out.reshape(-1, *out.shape[2:]).take(shown - slid + hanging[:, None] * count, axis=0)
         if self._fill not in FILL_MODES:
@@ -274,7 +279,8 @@ class WindowColumn(_OfWindows):
     def _by_steps(self, episodes: Rows, corners: Rows, shape: Sequence[int], context: ReadContext) -> Array:
         """Read each step of the first axis as a box of its own."""
         offsets, sizes = self.cuts[0].offsets, self.sizes[episodes, :1]
-        places, each = corners[:, :1] + (offsets - offsets[0]), corners.repeat(len(offsets), axis=0)
+        places = corners[:, :1] + (offsets - offsets[0])
+        each = corners.repeat(len(offsets), axis=0)
         each[:, 0] = _folded(places, sizes, self._fill).ravel()
         out = self._boxes(episodes.repeat(len(offsets)), each, [1, *shape[1:]], context)
         out = out.reshape(*places.shape, *out.shape[2:])
@@ -397,7 +403,8 @@ def windows(
     along: str | None,
 ) -> Table:
     """Return a table with a row for each window."""
-    wanted, sides = parse_fields(fields, table, along), parse_pad(pad)
+    wanted = parse_fields(fields, table, along)
+    sides = parse_pad(pad)
     if isinstance(fill, Mapping):
         for name in fill:
             if name not in {*wanted, *(field.source for field in wanted.values())}:

@@ -43,7 +43,8 @@ def _number_type(name: str | None) -> DType:
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the file's rows as one field."""
     file, options = location.file(), request.options
-    dtype, offset = _number_type(options.dtype), whole_number("offset", 0 if options.offset is None else options.offset)
+    dtype = _number_type(options.dtype)
+    offset = whole_number("offset", 0 if options.offset is None else options.offset)
     if options.offset is None and (name := token_format(file.path)):
         raise DataError(
             f"{file.path}: the file has a header, which dtype= would read as tokens. Leave dtype= out, to open it with "

@@ -30,7 +30,8 @@ from batchwell.io.paths import exists, matches, scan, survey
 from batchwell.io.store import Unlisted
 from batchwell.io.urls import as_path, is_url, scrubbed
 
-_NUMBER_RANGE, _MOST_NUMBERED = re.compile(r"\{([0-9]{1,18})\.\.([0-9]{1,18})\}"), 1 << 20
+_NUMBER_RANGE = re.compile(r"\{([0-9]{1,18})\.\.([0-9]{1,18})\}")
+_MOST_NUMBERED = 1 << 20
 _SHARD_OF_COUNT = re.compile("[0-9][-_]of[-_][0-9]")
 _SAME_TYPE = {".hdf5": ".h5", ".hdf": ".h5", ".he5": ".h5", ".nc4": ".nc", ".parq": ".parquet", ".pq": ".parquet"}
 
@@ -176,7 +177,8 @@ def require_one_name(paths: Sequence[Path]) -> None:
     """Refuse .npy files whose names differ by more than numbers and splits. A name may be a field's or a class's."""
     if any(path.suffix != ".npy" for path in paths):
         return
-    folder, names = folder_of_given(list(map(str, paths))), names_of_given(list(map(str, paths)))
+    folder = folder_of_given(list(map(str, paths)))
+    names = names_of_given(list(map(str, paths)))
     examples = {distinguishing_letters(name): name for name in reversed(names)}
     if len(examples) == 1:
         return

@@ -77,7 +77,8 @@ class Naming:
         if not later:
             return describe(self)
         earlier = [new for new, old in names.items() if new not in later and old in map(names.get, later)]
-        source, other = describe(self._without(later)), self._without(earlier).read(describe)
+        source = describe(self._without(later))
+        other = self._without(earlier).read(describe)
 
         def joined(table: Table, other_table: Table) -> Table:
             columns = {**other_table.columns, **table.columns}

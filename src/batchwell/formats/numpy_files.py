@@ -80,7 +80,8 @@ def _tree_of(arrays: Sequence[StoredArray]) -> MemoryTree:
     root = Group()
     # Shorter names come first, so that "x/mean" stays one name beside an array "x".
     for array in sorted(arrays, key=lambda array: array.name.count("/")):
-        group, path = root, list(parts_of(array.name)) or [UNNAMED]
+        group = root
+        path = list(parts_of(array.name)) or [UNNAMED]
         while len(path) > 1 and isinstance(group.children.setdefault(path[0], Group()), Group):
             group = group.children[path.pop(0)]
         group.children["/".join(path)] = _Array(array)
@@ -142,7 +143,8 @@ class _NumpyReader(TreeReader):
         return _with_text(self._stored[path, axis], array.member)
 
     def flat_array(self, path: NodePath) -> Column:
-        column, stored = super().flat_array(path), self.tree.find(path).stored
+        column = super().flat_array(path)
+        stored = self.tree.find(path).stored
         return _CompressedRuns(column, stored) if stored.offset is None else column
 
     def sample_of(self, node: Node, name: str) -> Column:

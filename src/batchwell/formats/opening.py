@@ -176,7 +176,8 @@ class _Opening:
 
         def checked(table: Table) -> Table:
             paths = next((column.paths() for column in table.columns.values() if column.paths()), [])
-            problem, absent = shards.mixed_generations(paths), shards.absent_shards(paths)
+            problem = shards.mixed_generations(paths)
+            absent = shards.absent_shards(paths)
             if absent and self.options.get("missing") == "drop":
                 dropped.append(absent)
             elif absent:
@@ -202,7 +203,8 @@ class _Opening:
         """Return all that `source` stands for, joined, with one schema for its splits."""
         if images := self._describe_images(file_sets.globbed_images(source)):
             return images
-        given, is_listed = file_sets.expand(source), file_sets.names_each_file(source)
+        given = file_sets.expand(source)
+        is_listed = file_sets.names_each_file(source)
         if self.sort and all(isinstance(item, Path) for item in given):
             given.sort(key=lambda path: natural_key(str(path)))
         first = Location(given[0])
@@ -321,7 +323,8 @@ def open(
     """
     if not isinstance(sort, bool | None):
         raise TypeError(f"sort must be True or False, not {sort!r}.")
-    naming, reach = Naming(fields, axes, kinds), RemoteAccess(storage_options, cache_dir, cache_size)
+    naming = Naming(fields, axes, kinds)
+    reach = RemoteAccess(storage_options, cache_dir, cache_size)
     with listing_once(), reach.opening():
         options = {name: reach.admitted(value) if is_url(value) else value for name, value in options.items()}
         source = reach.admitted(source)

@@ -31,7 +31,8 @@ class RemoteAccess:
         if cache_size is not None and cache_dir is None:
             raise ValueError("cache_size limits what is kept in cache_dir. Pass that too.")
         self._size = parse_bytes("cache_size", _USUAL_CACHE_SIZE if cache_size is None else cache_size, _SMALLEST_CACHE)
-        self._options, self._folder = storage_options or {}, cache_dir and Path(cache_dir).expanduser().absolute()
+        self._options = storage_options or {}
+        self._folder = cache_dir and Path(cache_dir).expanduser().absolute()
         if self._folder and self._folder.is_file():
             raise ValueError(f"cache_dir must be a folder, but {self._folder} is a file.")
         self._lock = threading.Lock()

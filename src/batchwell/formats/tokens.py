@@ -172,7 +172,9 @@ class _MegatronIndex:
 
     def _check_sequences(self, lengths: Array, starts: Rows, edges: Rows) -> None:
         """Refuse sequences that do not lie end to end and fill the `.bin`."""
-        name, size, end = os.path.basename(self._tokens_file.path), self._tokens_file.size, 0
+        name = os.path.basename(self._tokens_file.path)
+        size = self._tokens_file.size
+        end = 0
 
         def error(sequence: int, cause: str) -> DataError:
             row = bisect.bisect(edges, sequence) - 1 if len(edges) > 1 else sequence

@@ -94,7 +94,9 @@ def _method(member: zipfile.ZipInfo) -> int:
 def _name(member: zipfile.ZipInfo) -> str:
     if member.flag_bits & _UTF8_NAME or (member.filename.isascii() and b"up" not in member.extra):
         return member.filename
-    stored, extra, at = member.orig_filename.encode("cp437"), member.extra, 0
+    stored = member.orig_filename.encode("cp437")
+    extra = member.extra
+    at = 0
     with contextlib.suppress(UnicodeError):
         while at + 4 <= len(extra):
             field, size = struct.unpack_from("<HH", extra, at)
@@ -153,7 +155,9 @@ class ArchiveStore(Store):
     """
 
     def __init__(self, file: File, names: Sequence[str], table: Rows, *, has_checksums: bool) -> None:
-        self.file, self._files, self._table = file, FileSet([file]), table
+        self.file = file
+        self._files = FileSet([file])
+        self._table = table
         self._has_checksums = has_checksums
         # For each reader of a stored member: how far it has come without a gap, and the checksum up to there.
         self._streams = weakref.WeakKeyDictionary[File, tuple[int, int]]()

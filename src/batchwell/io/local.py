@@ -98,7 +98,8 @@ class _Descriptor:
         # At exit, a file may outlive this module's names.
         identity, drop = id(file), _pool.drop
         self._watch = weakref.ref(file, lambda _: drop(identity))
-        self._stamp, self._seek_lock = cast(_LocalStamp, file.stamp), threading.Lock()
+        self._stamp = cast(_LocalStamp, file.stamp)
+        self._seek_lock = threading.Lock()
         self._has_pread = hasattr(os, "pread") and not disabled("pread")
 
     def read(self, file: File, offset: int, size: int) -> bytes:
@@ -164,7 +165,8 @@ class _Pool:
 
     def admit(self, files: FileSet, owners: Rows) -> None:
         """Keep files open while there is room. Shuffled reads of more files would only push each other out."""
-        room, least_size = pool_limit() - len(self._open), _SMALL_FILE_BYTES if len(files) > _FEW_FILES else 0
+        room = pool_limit() - len(self._open)
+        least_size = _SMALL_FILE_BYTES if len(files) > _FEW_FILES else 0
         if room > 0:
             wanted = map(files.__getitem__, set(owners.tolist()))
             missing = [file for file in wanted if id(file) not in self._open and file.size >= least_size]
@@ -274,7 +276,8 @@ class LocalStore(Store):
         """Do as `read_whole` does, with up to `size` bytes of each file."""
         from batchwell.io import local_kernels as kernels
 
-        paths, edges = bytearray(os.fsencode("\0".join(keys) + "\0")), np.zeros(len(keys) + 1, np.int64)
+        paths = bytearray(os.fsencode("\0".join(keys) + "\0"))
+        edges = np.zeros(len(keys) + 1, np.int64)
         # Otherwise all are left empty, for the caller to read one by one, which holds no descriptor in the pool.
         if kernels.CAN_READ and paths.count(0) == len(keys):
             kernels.read_starts(np.frombuffer(paths, np.uint8), size, out, edges)

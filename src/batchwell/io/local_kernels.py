@@ -130,12 +130,17 @@ def read_ranges(
             return False, False, False
         starts[index] = filled
         filled += sizes[index]
-    order, scratch = sorted_order(owners), np.empty(_STATX_WORDS + 1, np.int64)
-    at, done, any_opened, window = 0, True, False, np.empty(_WINDOW_BYTES, np.uint8)
+    order = sorted_order(owners)
+    scratch = np.empty(_STATX_WORDS + 1, np.int64)
+    at = 0
+    done = True
+    any_opened = False
+    window = np.empty(_WINDOW_BYTES, np.uint8)
     while done and at < len(order):
         owner = owners[order[at]]
         descriptor, opened = _descriptor(identities, numbers, files[owner], paths)
-        done, any_opened = descriptor >= 0, any_opened or opened
+        done = descriptor >= 0
+        any_opened = any_opened or opened
         before = _nanoseconds(scratch) if advise else 0
         while done and at < len(order) and owners[order[at]] == owner:
             first = last = order[at]

@@ -94,7 +94,8 @@ def on_disk(path: AnyPath) -> str:
 
 def _in_remote_store(url: str) -> tuple[Store, str, str]:
     """Return the store of a URL, the object through which it leads or else itself, and the rest of it."""
-    store, (key, path) = remote_store(), divided(normalised(url))
+    store = remote_store()
+    key, path = divided(normalised(url))
     names = path.split("/") if path else []
     while names:
         key += "/" + names.pop(0)

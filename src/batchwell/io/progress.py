@@ -18,7 +18,9 @@ class _NotebookBar:
     """A bar that appears only once the work has taken a while, and needs no widgets."""
 
     def __init__(self, description: str, total: int) -> None:
-        self._description, self._total, self._done = html.escape(printable(description)), total, 0
+        self._description = html.escape(printable(description))
+        self._total = total
+        self._done = 0
         self._shown_at, self._display = time.monotonic(), sys.modules["IPython"].display
         self._handle: Any = None
 

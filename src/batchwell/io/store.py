@@ -247,8 +247,10 @@ class FileSet(tuple[File, ...]):
 
     def byte_ranges(self, offsets: Rows, sizes: Rows | int, owners: Rows | None = None) -> list[Range]:
         """Return what `read_ranges` would read, in its order. A range that goes on from the last is joined to it."""
-        owners, stops = np.zeros(len(offsets), np.int64) if owners is None else owners, offsets + sizes
+        owners = np.zeros(len(offsets), np.int64) if owners is None else owners
+        stops = offsets + sizes
         breaks = np.flatnonzero((offsets[1:] != stops[:-1]) | (owners[1:] != owners[:-1]))
-        firsts, lasts = np.append(0, breaks + 1)[: len(offsets)], np.append(breaks, -1)[: len(offsets)]
+        firsts = np.append(0, breaks + 1)[: len(offsets)]
+        lasts = np.append(breaks, -1)[: len(offsets)]
         files = map(self.__getitem__, owners[firsts].tolist())
         return list(map(Range, files, offsets[firsts].tolist(), stops[lasts].tolist()))

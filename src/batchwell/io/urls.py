@@ -52,7 +52,8 @@ class Address(NamedTuple):
     def of(cls, url: str) -> Address:
         scheme, _, rest = url.partition("://")
         password = re.match(f"({_LOGIN})@", rest)
-        rest, query = rest[password.end() :] if password else rest, ""
+        rest = rest[password.end() :] if password else rest
+        query = ""
         # Elsewhere a question mark is a glob's, unless an argument follows it.
         if is_web(url) or re.search(r"\?[\w-]+=", rest):
             rest, _, query = (rest.partition("#")[0] if is_web(url) else rest).partition("?")

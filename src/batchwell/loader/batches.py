@@ -273,7 +273,8 @@ class BatchBuilder:
             if not self.max_errors:
                 raise
             # If no row is bad by itself, the fault may have passed, and the batch is simply made again.
-            failed, context.rows = self._failures(context, planned.real), planned.rows.copy()
+            failed = self._failures(context, planned.real)
+            context.rows = planned.rows.copy()
             for place, error in failed.items():
                 context.rows[place] = self._substitute(context, place, planned.spare_rows, error)
             batch, _, form = self.transformed(context, {}, costs)

@@ -117,7 +117,8 @@ def _chunk_bytes(column: Column) -> int:
 
 def _room(budget: Budget, spare: int, is_remote: bool) -> int:
     """Return how many rows of the streamed fields fit."""
-    memory, row_bytes = budget.memory, sum(budget.row_sizes[name] for name in budget.streamed)
+    memory = budget.memory
+    row_bytes = sum(budget.row_sizes[name] for name in budget.streamed)
     free = memory - memory // _KEPT_SHARE + spare
     scratch = _SCRATCH_CHUNKS * max(_chunk_bytes(budget.columns[name]) for name in budget.streamed)
     schedule = max(0, _SCHEDULE_BYTES * budget.length - memory // 8)
@@ -140,7 +141,8 @@ def divide_memory(
     of_rows = {name: column for name, column in columns.items() if length and not window_columns(column)}
     stored = {name: column for name, column in of_rows.items() if not column.storage().in_memory}
     sizes = {name: max(1, row_bytes(column)) for name, column in stored.items()}
-    budget, cheapest_first = Budget(columns, length, memory, sizes), sorted(stored, key=sizes.__getitem__)
+    budget = Budget(columns, length, memory, sizes)
+    cheapest_first = sorted(stored, key=sizes.__getitem__)
     as_stored = {name: in_runs(stored[name], name, blocks_of(stored[name]), 1) for name in cheapest_first}
     runs = remote_runs(stored, sizes, {name: blocks for name, blocks in as_stored.items() if blocks}, memory, sharing)
     blocks = {name: chosen for name in cheapest_first if (chosen := runs.blocks.get(name) or as_stored[name])}
@@ -160,7 +162,8 @@ def divide_memory(
         if is_label and name not in blocks and (sizes[name] + 1) * length <= spare:
             spare -= (sizes[name] + 1) * length
             budget.kept[name] = None
-    budget.tiled, budget.apart = _costly_tiles(budget, spare, sharing), sharing.among_ranks and sharing.in_blocks
+    budget.tiled = _costly_tiles(budget, spare, sharing)
+    budget.apart = sharing.among_ranks and sharing.in_blocks
     budget.spare = max(0, spare - sum(source.memory for source in budget.tiled))
     if budget.streamed:
         budget.blocks = blocks[budget.streamed[-1]]
@@ -172,14 +175,17 @@ def memory_of_sources(
     sources: Sequence[Mapping[str, Column]], shares: Sequence[Fraction], memory: int, row_bytes: Callable[[Column], int]
 ) -> list[int]:
     """Give each source of a mix what its decoded rows take, or else its part of what the smaller ones leave."""
-    count, lengths = len(sources), [len(next(iter(columns.values()), ())) for columns in sources]
+    count = len(sources)
+    lengths = [len(next(iter(columns.values()), ())) for columns in sources]
     needs = [
         _UNLIMITED - divide_memory(columns, length, _UNLIMITED, row_bytes=row_bytes).spare
         for columns, length in zip(sources, lengths, strict=True)
     ]
     # A source that is drawn from faster needs more room to mix, but each needs room for a few blocks.
     claims = {source: share + Fraction(1, count) for source, share in enumerate(shares) if share}
-    given, left, claimed = [0] * count, memory, sum(claims.values())
+    given = [0] * count
+    left = memory
+    claimed = sum(claims.values())
     for source in sorted(claims, key=lambda source: needs[source] / claims[source]):
         given[source] = min(needs[source], int(left * claims[source] / claimed))
         left, claimed = left - given[source], claimed - claims[source]
@@ -210,13 +216,15 @@ def _costly_tiles(budget: Budget, spare: int, sharing: Sharing) -> list[TiledSou
     # Remote tiles are about 1 MB. Fetch whole ones only if all fit, or if the order visits a tile's windows together.
     if not sharing.in_blocks and (sharing.among_ranks or sum(source.size for source in sources) > spare):
         sources = [source for source in sources if _is_costly(source.users[0])]
-    sources, kept = sorted(sources, key=lambda source: -source.size), list[TiledSource]()
+    sources = sorted(sources, key=lambda source: -source.size)
+    kept = list[TiledSource]()
     if sum(source.size for source in sources) <= spare:
         return sources
     # The smallest are kept whole, and the others divide the rest by their sizes.
     while sources[-1].size + sum(source.size for source in kept) <= spare // _KEPT_SHARE:
         kept.insert(0, sources.pop())
-    left, total = spare - sum(source.size for source in kept), sum(source.size for source in sources)
+    left = spare - sum(source.size for source in kept)
+    total = sum(source.size for source in sources)
     return [replace(source, memory=max(1, left * source.size // total)) for source in sources] + kept
 
 

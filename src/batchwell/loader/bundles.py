@@ -27,7 +27,8 @@ class Bundle:
     """Columns of one type and shape, which are the same rows of equally long arrays."""
 
     def __init__(self, columns: Mapping[str, Column]) -> None:
-        self._names, self._bases = list(columns), [unwrap(column)[0] for column in columns.values()]
+        self._names = list(columns)
+        self._bases = [unwrap(column)[0] for column in columns.values()]
         self._selection = unwrap(columns[self._names[0]])[1]
         self._held: tuple[list[Array], Rows] | None = None
 

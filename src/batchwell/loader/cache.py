@@ -160,13 +160,15 @@ class OnDemand:
     """
 
     def __init__(self, columns: Sequence[Column], blocks: Blocks, memory: int, threads: int) -> None:
-        self.cache, self.is_complete = Cache(columns, len(blocks.rows), len(blocks.rows)), False
+        self.cache = Cache(columns, len(blocks.rows), len(blocks.rows))
+        self.is_complete = False
         self._blocks, self._memory, self._threads = blocks, memory, threads
         self._remote = [column for column in columns if column.is_remote()]
         self._row_bytes = PLANNING_BYTES + sum(column.row_bytes() for column in columns)
         self._is_missing = np.ones(len(blocks), bool)
         self._is_claimed, self._is_requested, self._is_damaged = np.zeros((3, len(blocks)), bool)
-        self._changed, self._shared = threading.Condition(), CacheMemory()
+        self._changed = threading.Condition()
+        self._shared = CacheMemory()
 
     def share(self, memory: CacheMemory, label: str) -> None:
         """Fill one copy together with the other processes that have this memory, unless the cells' shapes vary."""
@@ -206,7 +208,8 @@ class OnDemand:
             if self._shared.is_shared:
                 # Ranks that want the same blocks begin with different ones.
                 loads = [loads[place] for place in np.random.default_rng(os.getpid()).permutation(len(loads))]
-            count, size = len(loads) if self._remote else 0, ahead_bytes(self._memory)
+            count = len(loads) if self._remote else 0
+            size = ahead_bytes(self._memory)
             ahead = FetchAhead(lambda at: ranges_of(self._remote, self._blocks.rows_of(loads[at])), count, size)
             pool = BufferPool(len(self.cache.columns))
             for at, blocks in enumerate(loads):
@@ -231,7 +234,8 @@ class OnDemand:
 
     def _decode(self, blocks: Rows, pool: BufferPool, context: ReadContext) -> None:
         # A load is held twice for a moment, so a block that is much of the memory is read in parts.
-        cells, most_rows = self._blocks.rows_of(blocks), max(1, max(self._memory // 4, LOAD_BYTES) // self._row_bytes)
+        cells = self._blocks.rows_of(blocks)
+        most_rows = max(1, max(self._memory // 4, LOAD_BYTES) // self._row_bytes)
         cells = cells[~self.cache.holds(cells)]
         if len(cells):
             for part in np.split(cells, range(most_rows, len(cells), most_rows)):
@@ -255,7 +259,8 @@ class RecentlyUsed(OnDemand):
 
     def __init__(self, tiles: Column, tile_bytes: int, memory: int | None, threads: int) -> None:
         super().__init__([tiles], Blocks.even(len(tiles), 1), memory or 1 << 62, threads)
-        self._most_tiles, self._frees = max(1, min(LOAD_BYTES, self._memory // 4) // tile_bytes), memory is not None
+        self._most_tiles = max(1, min(LOAD_BYTES, self._memory // 4) // tile_bytes)
+        self._frees = memory is not None
         # An address of 0 means that the tile is not held.
         self._addresses, self._last_used = np.zeros((2, len(tiles)), np.int64)
         self._clock = itertools.count(1)
@@ -264,7 +269,9 @@ class RecentlyUsed(OnDemand):
         """Return something that keeps the tiles alive, even if they are freed meanwhile, and their addresses."""
         if not self._frees and (addresses := self._addresses[tiles]).all():
             return None, addresses
-        arrays, addresses, waiting = np.empty(len(tiles), object), np.zeros_like(tiles), np.arange(len(tiles))
+        arrays = np.empty(len(tiles), object)
+        addresses = np.zeros_like(tiles)
+        waiting = np.arange(len(tiles))
         while True:
             with self._changed:
                 wanted = tiles[waiting]

@@ -116,7 +116,8 @@ class SharedMemory(CacheMemory):
         return map_memory(self._descriptor, size, lambda: None, offset=start)
 
     def zeros(self, label: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        key, size = derive_key(label, str(shape), str(dtype)), math.prod(shape) * np.dtype(dtype).itemsize
+        key = derive_key(label, str(shape), str(dtype))
+        size = math.prod(shape) * np.dtype(dtype).itemsize
         whole_pages = ceil_div(max(1, size), mmap.PAGESIZE) * mmap.PAGESIZE
         keys, ends = self._mapped(0, _DIRECTORY_BYTES).view(np.int64).reshape(2, -1)
         with self.locked():
@@ -170,7 +171,8 @@ def memory_of_ranks(content: str, rank: int) -> CacheMemory:
     name = (
         f"batchwell-cache-{digest(content, _made[content, rank], os.geteuid(), *(job if any(job) else [os.getppid()]))}"
     )
-    memory, claim = SharedMemory(name, _new_file(name)), socket.socket(socket.AF_UNIX)
+    memory = SharedMemory(name, _new_file(name))
+    claim = socket.socket(socket.AF_UNIX)
     weakref.finalize(memory, claim.close)
     with contextlib.suppress(OSError):
         # A name that starts with a zero byte is in no folder either.

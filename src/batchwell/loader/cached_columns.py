@@ -99,7 +99,8 @@ class _CachedBoxes:
     def __init__(self, source: TiledSource, threads: int) -> None:
         assert source.users[0].source is not None
         self._column, self._tiling = source.users[0].source, source.tiling
-        memory, tile_bytes = source.memory if source.memory < source.size else None, self._tiling.largest_bytes()
+        memory = source.memory if source.memory < source.size else None
+        tile_bytes = self._tiling.largest_bytes()
         self._tiles = RecentlyUsed(Tiles(self._column, self._tiling), max(1, tile_bytes), memory, threads)
         self._most_lent = memory and max(1, memory // _LENT_SHARE // max(1, tile_bytes))
 

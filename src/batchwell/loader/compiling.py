@@ -76,7 +76,9 @@ def serve(folder: str, number: int, count: int) -> None:
 @contextlib.contextmanager
 def compiling_side_by_side(pipeline: Pipeline, inputs: Collection[str], cores: int) -> Iterator[None]:
     """Start helpers if a kernel has to be compiled during the block, and end them with it."""
-    count, cleanup, lock = min(cores - 1, _MOST_HELPERS), contextlib.ExitStack(), threading.Lock()
+    count = min(cores - 1, _MOST_HELPERS)
+    cleanup = contextlib.ExitStack()
+    lock = threading.Lock()
     is_open = True
 
     def start() -> None:

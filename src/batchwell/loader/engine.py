@@ -104,7 +104,9 @@ class Engine:
         self.batch_size, self.tail, self.shard = batch_size, tail, shard
         self.cursor, self._start = Cursor(), _Start(Cursor())
         self.asked_epoch: int | None = None
-        self._costs, self._traffic, self._epoch_traffic = Costs(), Traffic(), Traffic()
+        self._costs = Costs()
+        self._traffic = Traffic()
+        self._epoch_traffic = Traffic()
         self._unfused: dict[str, None] = {}
         self._skipped: list[tuple[int, str]] = []
         self._has_told_cost = self._in_processes = False
@@ -162,7 +164,8 @@ class Engine:
 
     def _compare_with_ranks(self, epoch: int, part: RankSlice) -> None:
         if store := self.seeds.store_to_compare_in():
-            stream, rows = self.order.stream, chosen_rows_digest(getattr(self.config.builder.reader, "data", None))
+            stream = self.order.stream
+            rows = chosen_rows_digest(getattr(self.config.builder.reader, "data", None))
             # In stored order, seeds that differ do harm only where ranks share their rows.
             seed = stream.seed if self.order.mode != "none" or part.world_size < store.world_size else None
             facts = {
@@ -215,7 +218,8 @@ class Engine:
         self._follow_length()
         if self.ordering.is_sampled or self.ordering.buckets:
             self.seed()
-        epoch, part = (self.cursor if self._is_running else self.next_cursor()).epoch, self.rank_slice()
+        epoch = (self.cursor if self._is_running else self.next_cursor()).epoch
+        part = self.rank_slice()
         # A framework that learns of an empty epoch skips it without a word.
         if not (count := self.order.step_count(epoch, part)):
             _refuse_empty(self.order.stream.length(epoch), part)
@@ -300,7 +304,9 @@ class Engine:
 
     def _wait(self, iteration: Iteration) -> deque[Result]:
         """Return the results that are due. Stopping the iteration empties them."""
-        started, costs, builder = time.perf_counter(), self._costs, self.config.builder
+        started = time.perf_counter()
+        costs = self._costs
+        builder = self.config.builder
         if costs.batches:
             due = iteration.take()
         else:
@@ -335,7 +341,8 @@ class Engine:
         chosen = as_array(parse_rows(rows, builder.reader.length))
         if not len(chosen):
             raise ValueError("A batch needs at least one row.")
-        key, positions = derive_key(self.order.stream.seed, self.cursor.epoch), np.arange(len(chosen))
+        key = derive_key(self.order.stream.seed, self.cursor.epoch)
+        positions = np.arange(len(chosen))
         builder.pipeline.run_trial(builder.reader.columns)
         # The field `valid` stays.
         marks_valid = builder.pad_last or bool(builder.max_errors and (self.ordering.table or builder.output))

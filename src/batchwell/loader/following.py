@@ -79,7 +79,8 @@ class _Stretch:
         self.fetching = FetchAhead(ranges, self.load_count if allowance.ahead_bytes else 0, allowance.ahead_bytes)
 
     def read(self, load: int, threads: int) -> _Load:
-        context, rows = ReadContext(self._allowance.loads, threads), self.schedule.rows_of(load)
+        context = ReadContext(self._allowance.loads, threads)
+        rows = self.schedule.rows_of(load)
         try:
             with self.fetching.reading(range(load, load + 1)):
                 return [column.read(rows, context) for column in self._columns], context
@@ -108,7 +109,8 @@ class Follower:
         # A remote load is a wait and then work, so several are under way, each on a core of its own.
         readers = min(threads, _MOST_READERS if is_remote else 1)
         self._readers = ThreadPoolExecutor(readers, "batchwell-reader") if threads else None
-        self._threads, self._most_ahead = max(1, threads // max(1, readers)), loads_ahead(threads, is_remote)
+        self._threads = max(1, threads // max(1, readers))
+        self._most_ahead = loads_ahead(threads, is_remote)
         self._is_closed = False
 
     def _next_stretch(self) -> _Stretch:
@@ -197,7 +199,8 @@ class Follower:
         if stretch.cache.bytes > self._allowance.most_bytes and waiting > 1 and self._allowance.room > 2:
             self._allowance.room -= 1
             self._allowance.overflowed(waiting, stretch.cache.bytes)
-            self._rest, self._stretch = np.concatenate([stretch.schedule.rows[stretch.turn :], self._rest]), None
+            self._rest = np.concatenate([stretch.schedule.rows[stretch.turn :], self._rest])
+            self._stretch = None
             self._abandon(stretch)
             return
         if self._most_ahead > 1:

@@ -123,7 +123,8 @@ class ObjectReader:
             samples = self._samples(context.rows.tolist())
         if not self.collates:
             return samples
-        batch, context.masks = collate(samples, context, lambda: self._examples), _masks_in(samples[0])
+        batch = collate(samples, context, lambda: self._examples)
+        context.masks = _masks_in(samples[0])
         if type(samples[0]) is OrderedDict or isinstance(samples[0], UserDict):
             batch = Collated(batch)
             batch.kind = type(samples[0])

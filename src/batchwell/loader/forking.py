@@ -48,7 +48,8 @@ def _unshare(descriptor: int, outputs: set[tuple[int, int]]) -> None:
     """
     import fcntl
 
-    status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    status = os.fstat(descriptor)
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     if stat.S_ISREG(status.st_mode) and not flags & os.O_WRONLY and (status.st_dev, status.st_ino) not in outputs:
         position = os.lseek(descriptor, 0, os.SEEK_CUR)
         replacement = os.open(f"/proc/self/fd/{descriptor}", flags & ~os.O_NOFOLLOW & ~(os.O_TMPFILE | os.O_DIRECTORY))

@@ -83,7 +83,10 @@ class _Maker:
             self._make(worker, steps, results)
 
     def _make(self, worker: int, steps: range, results: list[Result]) -> None:
-        started, plan, reader, joined = time.perf_counter(), self._plan, self.reader, None
+        started = time.perf_counter()
+        plan = self._plan
+        reader = self.reader
+        joined = None
         if len(steps) > 1 and not (plan.steps.part.tail == "even" and steps.stop == len(plan)):
             joined, reader = self._make_several(steps), None
         size = 0
@@ -99,8 +102,10 @@ class _Maker:
 
     def _make_several(self, steps: range) -> list[Result] | None:
         """Make several batches as one. Return None after an error, which each step alone then meets in its place."""
-        started, (planned, edges) = time.perf_counter(), self._plan.batches(steps)
-        context, costs = BatchContext(planned.key, planned.positions, planned.rows, self._workers.pool), Costs()
+        started = time.perf_counter()
+        planned, edges = self._plan.batches(steps)
+        context = BatchContext(planned.key, planned.positions, planned.rows, self._workers.pool)
+        costs = Costs()
         if self.reader:
             self.reader.take(steps, planned, context)
             costs.read_seconds = max(0.0, time.perf_counter() - started - context.decode_seconds)
@@ -109,7 +114,8 @@ class _Maker:
         return None
 
     def _make_one(self, reader: PlanReader | None, worker: int, step: int) -> Result:
-        planned, started = self._plan.batch(step), time.perf_counter()
+        planned = self._plan.batch(step)
+        started = time.perf_counter()
         if self._builder.max_errors:
             planned = self._plan.with_spare_rows(planned)
         # Where the other workers have nothing to start, a batch may use their cores.

@@ -111,4 +111,6 @@ def begin_iteration(loader: object, engine: Engine) -> None:
     elif stream.epoch is not None:
         engine.adopt_seed(stream.seed)
     engine.asked_epoch = epoch if asked is None else asked
-    stream.restored, stream.epoch, stream.seed = None, engine.asked_epoch, engine.seed()
+    stream.restored = None
+    stream.epoch = engine.asked_epoch
+    stream.seed = engine.seed()

@@ -134,11 +134,9 @@ class Loader:
             raise TypeError("A Loader needs a batch_size, or a batch_sampler in its place.")
         rows_in_batch = 0 if batch_size is None else whole_number("batch_size", batch_size, 1)
         tail: Tail = "drop" if drop_last else "pad" if pad_last else "keep"
-        shard, memory, max_errors = (
-            parse_shard(shard),
-            parse_bytes("memory", memory),
-            whole_number("max_errors", max_errors),
-        )
+        shard = parse_shard(shard)
+        memory = parse_bytes("memory", memory)
+        max_errors = whole_number("max_errors", max_errors)
         workers = WorkerOptions(
             count=core_share() if num_workers is None else whole_number("num_workers", num_workers),
             count_is_given=num_workers is not None,
@@ -148,22 +146,22 @@ class Loader:
         )
         mix = parts_of(data) if isinstance(data, Mix) else None
         table = mix.rows if mix else table_of(data) if isinstance(data, Dataset) else None
-        self._transforms, self._builder_for = (
-            transforms,
-            functools.partial(
-                BatchBuilder.of,
-                data if table is None else table,
-                output=output,
-                pad_last=pad_last,
-                max_errors=max_errors,
-                collation=collate_fn and Collation(collate_fn, to == "torch"),
-                data_is_thread_safe=workers.processes is False,
-            ),
+        self._transforms = transforms
+        self._builder_for = functools.partial(
+            BatchBuilder.of,
+            data if table is None else table,
+            output=output,
+            pad_last=pad_last,
+            max_errors=max_errors,
+            collation=collate_fn and Collation(collate_fn, to == "torch"),
+            data_is_thread_safe=workers.processes is False,
         )
-        builder, among_ranks = self._builder_for(transforms), count_of_ranks(shard) > 1
+        builder = self._builder_for(transforms)
+        among_ranks = count_of_ranks(shard) > 1
         columns, length = builder.reader.columns, builder.reader.length
         ordering = Ordering(columns, length, table, mix, memory, shuffle, sampler, batch_sampler, among_ranks)
-        seeds, budgets = _seed_source(seed, data, ordering, rows_in_batch, shard), ordering.budgets()
+        seeds = _seed_source(seed, data, ordering, rows_in_batch, shard)
+        budgets = ordering.budgets()
         order = ordering.choose(budgets, seeds.derived() if seeds.given is None else seeds.given)
         ordering.warn(order, budgets, may_refuse=True)
         # These are as on a DataLoader. A user's subclass may have set its own.

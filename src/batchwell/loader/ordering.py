@@ -130,7 +130,8 @@ def _whole_blocks(budget: Budget, is_fixed: bool, seed: int) -> WholeBlocks | No
 
 def _windows_overflow(tiled: TiledSource, budget: Budget) -> str:
     name = field_cut_from(tiled, budget.columns)
-    where, memory = "".join(f"{path}: " for path in budget.columns[name].paths()[:1]), size_text(budget.memory)
+    where = "".join(f"{path}: " for path in budget.columns[name].paths()[:1])
+    memory = size_text(budget.memory)
     return f"{where}{name!r} is cut from {size_text(tiled.size)}, which do not fit in memory={memory}"
 
 
@@ -145,7 +146,8 @@ def _refuse_if_one_sided(stream: Stream, budget: Budget) -> None:
         if budget.blocks is not None:
             problem, remedies = budget.overflow(budget.streamed, budget.blocks)
         else:
-            problem, remedies = _windows_overflow(_overflowing_tiles(budget)[0], budget), _WINDOW_REMEDIES
+            problem = _windows_overflow(_overflowing_tiles(budget)[0], budget)
+            remedies = _WINDOW_REMEDIES
         raise ValueError(
             f"{problem}. The rows are sorted by {name!r}, and the shuffle would mix only {stream.blocks_at_once:.1f} "
             f"blocks of them at a time. {remedies} Or pass shuffle='full', which decodes each chunk several times, or "
@@ -158,7 +160,8 @@ def _caution(stream: Stream, budget: Budget) -> str | None:
     if isinstance(stream, BlockShuffled) and budget.blocks is not None:
         if stream.blocks_at_once >= _BLOCKS_TO_MIX_WELL or stream.buffer_rows >= stream.row_count:
             return None
-        (problem, remedies), mixed = budget.overflow(budget.streamed, budget.blocks), f"{stream.blocks_at_once:.1f}"
+        problem, remedies = budget.overflow(budget.streamed, budget.blocks)
+        mixed = f"{stream.blocks_at_once:.1f}"
         weakness = f"The shuffle mixes only {mixed} blocks of rows at a time, which is too few if the file is sorted"
         return f"{problem}. {weakness}. {remedies}"
     for tiled in (tiled for tiled in budget.tiled if tiled.memory < tiled.size):
@@ -259,7 +262,8 @@ class Ordering:
         """Return the order that was asked for, with the best shuffle that the budgets allow."""
         if not self.shuffles:
             return self._sampled(seed) if self.is_sampled else FixedBatches(Stored(self.length, seed))
-        sources, in_mix = list(zip(budgets, self.source_seeds(seed), strict=True)), self.mix is not None
+        sources = list(zip(budgets, self.source_seeds(seed), strict=True))
+        in_mix = self.mix is not None
         if self.buckets is None:
             return self.joined([shuffled_stream(budget, self.shuffle, key, in_mix) for budget, key in sources], seed)
         streams, pool_rows = list[Stream](), []

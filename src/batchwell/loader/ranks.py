@@ -116,7 +116,8 @@ class GroupStore:
     def agree(self, name: str, offer: str, patience: float) -> str:
         """Return the first offer that any rank has made under `name`. Wait up to `patience` seconds for another's."""
         # The store outlives the processes that torchrun starts again.
-        key, deadline = f"batchwell/{number_in('TORCHELASTIC_RESTART_COUNT')}/{name}", time.monotonic() + patience
+        key = f"batchwell/{number_in('TORCHELASTIC_RESTART_COUNT')}/{name}"
+        deadline = time.monotonic() + patience
         # The store ends with rank 0, which may finish first where the ranks never wait for each other.
         with contextlib.suppress(RuntimeError):
             while time.monotonic() < deadline and not self.has(key):

@@ -82,7 +82,8 @@ class _SourceRoutes:
                 self.columns[name] = RowView(shared, places, budget.columns[name].field)
 
     def _add_group(self, names: list[str], blocks: Blocks, room: int, spare: int, is_kept: bool) -> None:
-        budget, fields = self.budget, {name: self.budget.columns[name] for name in names}
+        budget = self.budget
+        fields = {name: self.budget.columns[name] for name in names}
         joined = Interleaved(fields) if interleaves(fields.values()) else None
         columns = [joined] if joined else list(fields.values())
         is_remote = any(column.is_remote() for column in columns)
@@ -91,7 +92,8 @@ class _SourceRoutes:
         loads = BufferPool((len(fields) + bool(joined)) * max(1, loads_ahead(self._workers, is_remote)))
         # Small rows go by so fast that fresh memory for them would take a tenth of each epoch.
         slots = BufferPool(len(columns)) if joined or is_remote else None
-        most_bytes, ahead = int(room * row_bytes * _LEEWAY) + spare, ahead_bytes(budget.memory) if is_remote else 0
+        most_bytes = int(room * row_bytes * _LEEWAY) + spare
+        ahead = ahead_bytes(budget.memory) if is_remote else 0
         kept = OnDemand(columns, blocks, budget.memory, max(1, self._workers)) if is_kept else None
         group = BlockGroup(columns, blocks, Allowance(room, most_bytes, ahead, self._workers, loads, slots), kept)
         self.groups[group] = names
@@ -152,7 +154,9 @@ class PlanReader:
         self._followers = {
             group: self._follower(source, group, 0) for source, group in routes.unsure_groups if not group.kept
         }
-        self._step, self._is_closed, self._changed = 0, False, threading.Condition()
+        self._step = 0
+        self._is_closed = False
+        self._changed = threading.Condition()
         # What the order costs, once that is seen to be much.
         self.warning: str | None = None
 

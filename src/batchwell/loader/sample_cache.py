@@ -46,7 +46,8 @@ class _FixedSamples:
         count = min(plan.length, plan.size // ((sample_bytes(field) or 0) + 1))
         self.slots = memory.zeros(f"{plan.label} slots", (count, *(fixed_shape(field) or ())), field.dtype)
         # The last mark is never set, and stands for all the rows that have no slot.
-        self._is_held, self._length = memory.zeros(f"{plan.label} marks", (count + 1,), bool), plan.length
+        self._is_held = memory.zeros(f"{plan.label} marks", (count + 1,), bool)
+        self._length = plan.length
 
     def holds(self, rows: Rows) -> Array:
         return self._is_held.take(rows, mode="clip")

@@ -39,7 +39,8 @@ def _schedule(rows: Array, blocks: Blocks, most_load_rows: int) -> Schedule:
     """Load each block at its first use, with all the rows that the stretch has of it."""
     from batchwell.loader import schedule_kernels as kernels
 
-    table, used = np.zeros((6, len(blocks)), np.int64), np.empty(min(len(rows), len(blocks)), np.int64)
+    table = np.zeros((6, len(blocks)), np.int64)
+    used = np.empty(min(len(rows), len(blocks)), np.int64)
     turns = np.empty(len(rows), index_type(len(rows)))
     used = used[: kernels.group_turns(rows, blocks.run_edges, blocks.run_blocks, table, used, turns)]
     sizes, counts = blocks.edges[used + 1] - blocks.edges[used], table[kernels.COUNT, used]
@@ -47,7 +48,8 @@ def _schedule(rows: Array, blocks: Blocks, most_load_rows: int) -> Schedule:
     # A load is measured by what it decodes, so that no batch waits for many blocks that it does not need.
     work = offsets_of(np.maximum(sizes, counts))
     loads = np.searchsorted(work, merge_pieces(work, most_load_rows))
-    capacity, least_capacity = (ends[loads[1:]] - first_turns[loads[:-1]]).max(), (ends[1:] - first_turns).max()
+    capacity = (ends[loads[1:]] - first_turns[loads[:-1]]).max()
+    least_capacity = (ends[1:] - first_turns).max()
     decoded_rows = (sizes * np.ceil(counts / most_load_rows)).sum()
     edges = cut_pieces(ends[loads], most_load_rows)
     return Schedule(rows, turns, edges, int(capacity), int(least_capacity), int(decoded_rows))

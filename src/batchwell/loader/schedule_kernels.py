@@ -18,7 +18,9 @@ def group_turns(rows: Array, run_edges: Rows, run_blocks: Rows, table: Rows, blo
 
     `table` starts as zeros. Return how many blocks there are.
     """
-    runs_per_row, count, block_of_turn = len(run_blocks) / run_edges[-1], 0, np.empty(len(rows), np.uint32)
+    runs_per_row = len(run_blocks) / run_edges[-1]
+    count = 0
+    block_of_turn = np.empty(len(rows), np.uint32)
     for turn in range(len(rows)):
         # Runs are mostly about equally long, so a guess spares the search.
         row = int(rows[turn])

@@ -40,7 +40,8 @@ def _count_loader(data: str, shard: ShardArgument) -> int:
     if _counted_under[0] != (seed := _torch_seed()):
         _counted_under[0] = seed
         _made_alone.clear()
-    made, key = _made_among_ranks if count_of_ranks(shard) > 1 else _made_alone, (data, shard or False)
+    made = _made_among_ranks if count_of_ranks(shard) > 1 else _made_alone
+    key = (data, shard or False)
     made[key] += 1
     return made[key] - 1
 

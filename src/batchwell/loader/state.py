@@ -80,7 +80,8 @@ def save_state(cursor: Cursor, data: DataDigest | None, order: Batcher) -> dict[
     """Return the state for a place in the stream of the data that has the fingerprint `data`."""
     rows, deals = None, []
     if cursor.under_way:
-        rows, deals = cursor.rows or order.stream.rows_digest(cursor.epoch), list(map(list, cursor.deals))
+        rows = cursor.rows or order.stream.rows_digest(cursor.epoch)
+        deals = list(map(list, cursor.deals))
     fingerprint: dict[str, Any] = {"data": data, "seed": order.stream.seed, "order": order.spec()}
     fingerprint |= {"length": cursor.length, "rows": rows, "ranks": deals}
     fingerprint["check"] = check_of(fingerprint)
@@ -163,7 +164,9 @@ def _continued_mix(saved: Spec, current: Spec, cursor: Cursor, in_order: bool) -
 
 def _spec_to_resume(fingerprint: Mapping[str, Any], cursor: Cursor, data: DataDigest, order: Batcher) -> Any:
     """Check that a state is of this data, and return its order. That of a mix may have gained phases and sources."""
-    spec, current, saved_data = fingerprint["order"], order.spec(), fingerprint["data"]
+    spec = fingerprint["order"]
+    current = order.spec()
+    saved_data = fingerprint["data"]
     # Buckets has its stream within its spec.
     saved_mix: dict[str, Any] = spec.get("stream", spec) if isinstance(spec, dict) else {}
     current_mix = current.get("stream", current)

@@ -56,7 +56,9 @@ class Workers:
     """What a loader holds in one process. `builder` is the config's, reading through the caches."""
 
     def __init__(self, config: LoaderConfig, pools: bool, part: RankSlice) -> None:
-        self.config, self.process, options = config, os.getpid(), config.workers
+        self.config = config
+        self.process = os.getpid()
+        options = config.workers
         columns = config.builder.reader.columns
         self._buffers = _BUFFERS_PER_FIELD * max(2, len(columns)) * ((options.prefetch or options.count + 2) + 2)
         self.pool = BufferPool(self._buffers) if config.pooled and pools else None

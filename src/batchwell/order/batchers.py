@@ -77,7 +77,8 @@ class FixedBatches(Batcher):
 
     def plan(self, epoch: int, part: RankSlice, start: int = 0, deals: Deals = ()) -> EpochPlan:
         (stream, deals), ranks = self._dealt(epoch, part, start, deals), part.world_size
-        length, key = stream.begin(epoch), derive_key(stream.seed, epoch)
+        length = stream.begin(epoch)
+        key = derive_key(stream.seed, epoch)
         steps = FixedSteps(part, length, start, stream.by_rank)
         if not stream.by_rank:
             return EpochPlan(key, steps, stream.epoch(epoch, ranks).rows_at, range(length))
@@ -85,7 +86,8 @@ class FixedBatches(Batcher):
         count, sizes = first_deal.hands, first_deal.taken(length)
         # A reader's hand has whole batches. Cut from equal runs, it would reach into the next reader's blocks.
         if first_deal.readers > 1 and (divided := stream.divided(sizes)):
-            stream, runs = divided, [range(hand, hand + size * count, count) for hand, size in enumerate(sizes)]
+            stream = divided
+            runs = [range(hand, hand + size * count, count) for hand, size in enumerate(sizes)]
         else:
             runs = [range(first_deal.start + hand, length, count) for hand in range(count)]
         hands = dealt_hands(runs, length, list(itertools.starmap(Deal, deals)))
@@ -129,7 +131,8 @@ def _dealt_batches(batches: Batches, deals: Deals) -> tuple[Rows | None, Rows]:
         edges = np.append(start, edges[edges > start])
         if batches.pools is not None:
             positions = np.arange(edges[-1]) if positions is None else positions
-            numbers, order = np.arange(len(edges) - 1), np.empty(len(edges) - 1, np.int64)
+            numbers = np.arange(len(edges) - 1)
+            order = np.empty(len(edges) - 1, np.int64)
             order[np.argsort(numbers % new_deal.hands, kind="stable")] = np.argsort(numbers % deal.hands, kind="stable")
             positions[start:], edges = rearranged(positions, edges, order)
             edges += start
@@ -151,7 +154,8 @@ class VaryingBatches(Batcher):
         return (len(evened(batches.edges, part)) - 1) // part.world_size
 
     def plan(self, epoch: int, part: RankSlice, start: int = 0, deals: Deals = ()) -> EpochPlan:
-        deals, deal = deals or (Deal.numbers(0, part),), Deal.numbers(start, part)
+        deals = deals or (Deal.numbers(0, part),)
+        deal = Deal.numbers(start, part)
         batches = self.batches(epoch, Deal(*deals[0]).hands)
         if (
             deals[-1][1:] != deal[1:]

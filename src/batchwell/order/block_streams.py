@@ -110,7 +110,8 @@ class BlockShuffled(_BlockStream):
             first, count = self._run_of(rank, world_size)
             edges = np.clip(starts - first, 0, count)
             loads, rows = merge_pieces(np.unique(edges), self.load_rows), np.empty(count, index_type(self.row_count))
-            firsts, lengths = self.edges[pieces] + edges[:-1] + first - starts[:-1], np.diff(edges)
+            firsts = self.edges[pieces] + edges[:-1] + first - starts[:-1]
+            lengths = np.diff(edges)
             # Load by load, so that no other array is as long as the epoch.
             for begin, end in itertools.pairwise(np.searchsorted(edges, loads).tolist()):
                 items = rows_of_runs(firsts[begin:end], lengths[begin:end])

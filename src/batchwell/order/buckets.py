@@ -159,7 +159,9 @@ class BucketBatches(VaryingBatches):
         return rearranged(places, edges, permutation(derive_key(key, start, "batches"), len(edges) - 1))
 
     def _shuffled(self, cuts: _Cuts, key: int) -> Batches:
-        places, sizes, shares = [np.zeros(0, np.int64)], [np.zeros(1, np.int64)], len(cuts.shares) - 1
+        places = [np.zeros(0, np.int64)]
+        sizes = [np.zeros(1, np.int64)]
+        shares = len(cuts.shares) - 1
         for share in permutation(derive_key(key, "shares"), shares).tolist():
             pools = _within(cuts.pools, *cuts.shares[share : share + 2]).tolist()
             for pool in permutation(derive_key(key, share, "pools"), len(pools) - 1).tolist():

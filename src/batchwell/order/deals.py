@@ -66,7 +66,8 @@ class Deal(NamedTuple):
         while turn < stop:
             batch, offset = divmod(turn, self.batch_size)
             rounds, reader = divmod(batch, self.readers)
-            first, count = rounds * self.batch_size + offset, min(stop - turn, self.batch_size - offset)
+            first = rounds * self.batch_size + offset
+            count = min(stop - turn, self.batch_size - offset)
             yield from _between(hands[rank * self.readers + reader], first, first + count)
             turn += count
 

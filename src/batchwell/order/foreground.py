@@ -51,7 +51,8 @@ class _Voxels(NamedTuple):
 def _slabs(masks: Column, row: int, sizes: Rows) -> Iterator[tuple[int, Array]]:
     """Yield the parts of a mask, which has `sizes` on its leading axes, each with its start on the first."""
     rows, context, tile = np.array([row]), ReadContext(), masks.stored_layout().tile
-    length, size = int(sizes[0]), masks.fixed_bytes or math.prod(sizes.tolist()) * masks.field.dtype.itemsize
+    length = int(sizes[0])
+    size = masks.fixed_bytes or math.prod(sizes.tolist()) * masks.field.dtype.itemsize
     if tile is None or size <= _SLAB_BYTES:
         yield 0, read_decoded(masks, rows, context)[0]
         return
@@ -109,7 +110,8 @@ def _voxels(masks: Column, sizes: Rows) -> _Voxels:
     """Return the result of a scan, from the user's cache folder if the masks have not changed since the last."""
     if not masks.paths():
         return _scanned(masks, sizes)
-    name, state = ["foreground", masks.paths()[0], masks.fingerprint(), sizes.shape[1]], masks.cache_key()
+    name = ["foreground", masks.paths()[0], masks.fingerprint(), sizes.shape[1]]
+    state = masks.cache_key()
     if (content := index_cache.load_bytes(name, state)) is not None:
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
             return _Voxels(**arrays)
@@ -160,7 +162,8 @@ class _Masks:
 
     def windows(self, episodes: Rows, wants_foreground: Array, draws: Array) -> Rows:
         """Return a window of each episode, counted from its first. `draws` has three for each."""
-        masks, (classes, edges, places) = np.searchsorted(self._episodes, episodes), self.voxels
+        masks = np.searchsorted(self._episodes, episodes)
+        classes, edges, places = self.voxels
         index, counts = self._index, self._index.counts[episodes]
         windows = _between(np.zeros_like(episodes), counts.prod(axis=1), draws[:, 0])
         centred = np.flatnonzero(wants_foreground & (classes[masks + 1] > classes[masks]))
@@ -191,7 +194,9 @@ class _ForegroundStream(Stream):
         super().__init__(len(column), seed)
         rows = _whole_rows(column, sampler.field)
         numbers = {windows: number for number, windows in enumerate(dict(rows))}
-        self._length, self._share, self._starts = sampler.num_samples, sampler.share, _first_windows(rows)
+        self._length = sampler.num_samples
+        self._share = sampler.share
+        self._starts = _first_windows(rows)
         self._owners, self._episodes = np.array([(numbers[windows], episode) for windows, episode in rows]).T
         self._masks = [
             _Masks(windows, np.unique(self._episodes[self._owners == number])) for windows, number in numbers.items()

@@ -189,7 +189,8 @@ class Mixed(Stream):
     def _spans(self, deals: Sequence[Deal]) -> list[_Span]:
         trees = {phase.start: tree_of(phase.shares) for phase in self.phases}
         hands = {deal.start: deal.ranks for deal in deals}
-        spans, source_deals = list[_Span](), [list[Deal]() for _ in self.sources]
+        spans = list[_Span]()
+        source_deals = [list[Deal]() for _ in self.sources]
         for start in sorted(trees.keys() | hands.keys()):
             span = spans[-1] if spans else _Span(0, 0, 1, [0] * len(self.sources), ())
             span = span._replace(start=start, tree=trees.get(start, span.tree), drawn=span.drawn_before(start))
@@ -205,7 +206,8 @@ class Mixed(Stream):
         starts = np.array([span.start for span in spans])
 
         def rows_at(positions: Rows) -> Rows:
-            rows, numbers = np.empty(len(positions), np.int64), np.searchsorted(starts, before + positions, "right")
+            rows = np.empty(len(positions), np.int64)
+            numbers = np.searchsorted(starts, before + positions, "right")
             for number, in_span in by_number(numbers - 1):
                 span = spans[number]
                 turns, hands = np.divmod(before - span.start + positions[in_span], span.hands)

@@ -94,7 +94,8 @@ class EpochPlan:
 
     @functools.cached_property
     def _sampled_rows(self) -> Rows:
-        known, draws = self.known_positions, uniform_at(derive_key(self.key, "spare rows"), np.arange(_SPARE_ROWS))
+        known = self.known_positions
+        draws = uniform_at(derive_key(self.key, "spare rows"), np.arange(_SPARE_ROWS))
         return self.rows_at(known.start + known.step * (draws * len(known)).astype(np.int64))
 
     def with_spare_rows(self, batch: PlannedBatch) -> PlannedBatch:

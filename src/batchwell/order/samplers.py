@@ -151,7 +151,9 @@ def _class_weights(table: Table, name: str, counts: Rows) -> Array:
 
 def balanced_stream(sampler: Balanced, table: Table, seed: int) -> WeightedStream:
     """Return the draws of a `Balanced` over a table. Windows with their episode's label are weighed by episode."""
-    name, column, length = sampler.field, table.columns.get(sampler.field), len(table)
+    name = sampler.field
+    column = table.columns.get(sampler.field)
+    length = len(table)
     if isinstance(column, WindowColumn) and not column.cuts:
         starts = column.index.starts
         weights = _class_weights(Table({name: column.column}), name, np.diff(starts)) * np.diff(starts)

@@ -52,10 +52,8 @@ def one_sided_field(columns: Mapping[str, Column], stream: Stream, pool_rows: in
     length = min(_STRETCH_ROWS, stream.row_count // _STRETCHES)
     if not (names and length):
         return None
-    starts, width = (
-        np.arange(_STRETCHES) * (stream.row_count // _STRETCHES),
-        min(max(pool_rows, length), stream.row_count),
-    )
+    starts = np.arange(_STRETCHES) * (stream.row_count // _STRETCHES)
+    width = min(max(pool_rows, length), stream.row_count)
     starts = np.minimum(starts, stream.row_count - width)
     positions = np.add.outer(starts, np.arange(length) * width // length).ravel()
     rows = stream.epoch(0, 1).rows_at(positions)

@@ -102,7 +102,8 @@ def with_more_batches(edges: Rows, count: int, among: int) -> Rows:
         )
     last = edges[-among - 1 :]
     last = last if last[-1] - last[0] >= len(last) - 1 + count else edges
-    heap, added = [(start - stop, start) for start, stop in itertools.pairwise(last.tolist())], []
+    heap = [(start - stop, start) for start, stop in itertools.pairwise(last.tolist())]
+    added = []
     heapq.heapify(heap)
     for _ in range(count):
         negated_size, start = heapq.heappop(heap)

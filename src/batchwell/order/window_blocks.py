@@ -139,7 +139,8 @@ class _OfIndex:
         self._index = index = column.index
         sources = [source for source in sources if any(user.index is index for user in source.users)]
         footprints = [_Footprint(source, [user for user in source.users if user.index is index]) for source in sources]
-        count, self.sides = len(index.counts), _choose_sides(footprints, index.strides) if sides is None else sides
+        count = len(index.counts)
+        self.sides = _choose_sides(footprints, index.strides) if sides is None else sides
         lead, origins = footprints[0], as_array(footprints[0].first.origins)
         # Where each episode's first window starts in the stored array.
         self._origins = np.zeros_like(index.counts)
@@ -156,7 +157,8 @@ class _OfIndex:
         within = unravelled(np.arange(len(episodes)) - self._first_pieces[episodes], self._grids[episodes])
         cells = within + self._first_cells[episodes]
         starts = cells * self.sides - self._origins[episodes]
-        lows, highs = ceil_div(starts, index.strides), ceil_div(starts + self.sides, index.strides)
+        lows = ceil_div(starts, index.strides)
+        highs = ceil_div(starts + self.sides, index.strides)
         lows, highs = lows * (within > 0), np.minimum(highs, index.counts[episodes])
         self._blocks = np.unique(np.column_stack([together[episodes], cells]), axis=0, return_inverse=True)[1].ravel()
         order = np.argsort(self._blocks, kind="stable")
@@ -204,7 +206,8 @@ class _OfParts:
     """The blocks of several columns, end to end."""
 
     def __init__(self, parts: Sequence[_WindowBlocks]) -> None:
-        self._parts, self._starts = parts, offsets_of([part.edges[-1] for part in parts])
+        self._parts = parts
+        self._starts = offsets_of([part.edges[-1] for part in parts])
         self._first_blocks = offsets_of([len(part.shares) for part in parts])
         ends = (part.edges[1:] + start for part, start in zip(parts, self._starts, strict=False))
         self.edges = np.concatenate([[0], *ends])

@@ -40,7 +40,8 @@ class OptionType:
         values: list[object] = []
         is_path = False
         for kind in kinds:
-            origin, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
+            origin = typing.get_origin(kind) or kind
+            inner = typing.get_args(kind)
             if origin is Literal:
                 choices |= {str(member): member for member in inner}
             elif not isinstance(origin, type):

@@ -127,7 +127,8 @@ def _name_axes(name: str, field: Field) -> Advice | None:
         if min(sides) >= SHORTEST_VOLUME_SIDE:
             content, axes = "volumes", VOLUME_AXES
         else:
-            content, axes = "images", "chw" if first < last else "hwc"
+            content = "images"
+            axes = "chw" if first < last else "hwc"
         return Advice(f"If {name!r} holds {content}, name its axes for the transforms: axes={ {name: axes} }.")
     return None
 

@@ -137,7 +137,8 @@ def _count_classes(field: Field, values: Values) -> Counter[int] | None:
     shape = fixed_shape(field)
     if field.dtype.kind not in "biuf" or field.kind or sum(size != 1 for size in field.shape) > 1:
         return None
-    numbers, width = _numbers(values), None if shape is None else math.prod(shape)
+    numbers = _numbers(values)
+    width = None if shape is None else math.prod(shape)
     if width is not None and width > 1:
         could_be_tags = width == len(field.classes) if field.classes else width <= _MOST_UNNAMED_CLASSES
         if could_be_tags and ((numbers == 0) | (numbers == 1)).all():

@@ -213,7 +213,8 @@ def depict(
     if axes is None:
         return _depict_signal(name, arrays)
     views = [_views(sample, axes, place) for sample, place in zip(arrays, places or [{}] * len(arrays), strict=True)]
-    images, frames = list(map(_strip, views)), max(map(len, views))
+    images = list(map(_strip, views))
+    frames = max(map(len, views))
     if field.kind == "mask":
         return Depiction(name, Style.MASK, list(map(_as_mask, images)), frames=frames)
     images = [image[..., : 3 if image.shape[2] >= 3 else 1] for image in images]

@@ -110,7 +110,8 @@ def _pixels(image: Array, low: float, high: float) -> Array:
 
 
 def _heat(matrix: Array, low: float, high: float) -> Array:
-    shares, stops = _shares(matrix, low, high), np.linspace(0, 1, len(_HEAT))
+    shares = _shares(matrix, low, high)
+    stops = np.linspace(0, 1, len(_HEAT))
     colours = np.stack([np.interp(shares, stops, channel) for channel in _HEAT.T], axis=2)
     return np.where(np.isfinite(matrix)[..., None], colours, _NOT_FINITE).astype(np.uint8)
 
@@ -139,7 +140,8 @@ def _plot(lines: Array, width: int) -> Image.Image:
     """Plot lines one above the other, each on its own scale."""
     size = (width * _OVERSAMPLING, _HEIGHT * _OVERSAMPLING)
     picture = Image.new("RGB", size, (247, 247, 247))
-    draw, (low, high) = ImageDraw.Draw(picture), _extent([lines])
+    draw = ImageDraw.Draw(picture)
+    low, high = _extent([lines])
     lane, margin = 0.9 * size[1] / len(lines), 3 * _OVERSAMPLING
     starts = np.unique(np.linspace(0, lines.shape[1], size[0], endpoint=False).astype(np.int64))
     xs = np.linspace(0, size[0] - 1, len(starts))
@@ -262,7 +264,8 @@ def _draw_objects(pictures: Sequence[Image.Image], image: Depiction, depictions:
             continue
         labels, colours = _labels_of(shown, depictions), dict[str, int]()
         for place, (picture, sample) in enumerate(zip(pictures, shown.samples, strict=True)):
-            draw, scale = ImageDraw.Draw(picture), np.divide(picture.size, image.samples[place].shape[1::-1])
+            draw = ImageDraw.Draw(picture)
+            scale = np.divide(picture.size, image.samples[place].shape[1::-1])
             points = np.nan_to_num(sample.reshape(-1, 2) * scale).clip(-_GAP, max(picture.size) + _GAP)
             if shown.style is Style.KEYPOINTS:
                 for point in points.tolist():

@@ -46,7 +46,8 @@ def _labelled_place(mask: Array, axes: str) -> dict[str, int]:
     """Return a labelled voxel, in the slice that has most of them and its fullest line. An empty mask has none."""
     if not (mask > 0).any():
         return {}
-    labelled, place = np.moveaxis(mask > 0, [axes.index(letter) for letter in VOLUME_AXES], range(3)), {}
+    labelled = np.moveaxis(mask > 0, [axes.index(letter) for letter in VOLUME_AXES], range(3))
+    place = {}
     for letter in VOLUME_AXES:
         counts = labelled.reshape(len(labelled), -1).sum(axis=1)
         fullest = np.flatnonzero(counts == counts.max())

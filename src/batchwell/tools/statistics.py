@@ -103,7 +103,9 @@ class _Slabs(Wrapper):
 
 def _in_slabs(column: Column) -> Column:
     """Return the column, in slabs if its rows are long sequences or volumes."""
-    field, tile, size = column.field, column.stored_layout().tile, column.row_bytes()
+    field = column.field
+    tile = column.stored_layout().tile
+    size = column.row_bytes()
     # A video is far larger than its file.
     if (size <= 4 * _SLAB_BYTES and field.kind != "video") or tile is None:
         return column

@@ -92,7 +92,8 @@ def _remedies(bottleneck: str, loader: Loader) -> list[str]:
 
 
 def _advice(bottleneck: str, loader: Loader) -> list[str]:
-    advice, workers = _remedies(bottleneck, loader), loader.stats()["workers"]
+    advice = _remedies(bottleneck, loader)
+    workers = loader.stats()["workers"]
     if bottleneck != "overhead" and workers < core_share():
         advice.append(f"There are {core_share()} cores to use: raise num_workers from {workers}.")
     return advice

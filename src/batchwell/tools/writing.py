@@ -200,7 +200,8 @@ def write(
         raise ValueError(unknown("compression", compression, _COMPRESSIONS))
     if "://" in os.fspath(path):
         raise ValueError(f"{path}: paths with :// are not supported. Write a local file, and copy it.")
-    path, datasets = Path(path).expanduser(), _checked_splits(splits)
+    path = Path(path).expanduser()
+    datasets = _checked_splits(splits)
     tables = {split: _table_to_pack(split, dataset) for split, dataset in datasets.items()}
     check_destination(path)
     refuse_own_source(path, datasets.values())

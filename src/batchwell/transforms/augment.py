@@ -113,7 +113,8 @@ class _Policy(ImageTransform):
         """Return the operation that makes `count` choices, each at one of the `strengths`."""
         operations = operation_table(full, self.num_magnitude_bins).values()
         amounts = np.stack([amount[strengths] for _, amount in operations])
-        operation_codes, warp = np.array([code for code, _ in operations]), warp_code(self.interpolation, site.field)
+        operation_codes = np.array([code for code, _ in operations])
+        warp = warp_code(self.interpolation, site.field)
 
         def choose(context: BatchContext) -> Array:
             from batchwell.transforms.kernels.edit_kernels import pick_edits

@@ -198,7 +198,8 @@ class EachField(Op):
                     values = _as_declared(name, values, field, context.rows)
                 added |= op.added(values)
                 try:
-                    values, field = op(values, context), op.output or field
+                    values = op(values, context)
+                    field = op.output or field
                 except RowError as error:
                     # An operation need not know its field's name, by which the loader finds the file.
                     raise RowError(error.row, error.args[1], error.field or name) from None

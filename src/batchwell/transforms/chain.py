@@ -233,7 +233,8 @@ class Chain:
         names = list(inputs)
         if not op.takes_encoded:
             inputs = {name: decoded(values, taken[name], context) for name, values in inputs.items()}
-        results, outputs = op(inputs, context), op.outputs or {}
+        results = op(inputs, context)
+        outputs = op.outputs or {}
         for name in names:
             if self.names is None or name not in results:
                 del batch[name], fields[name]

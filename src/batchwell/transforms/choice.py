@@ -148,7 +148,8 @@ class RandomApply(_Choosing):
     """With probability `p`, apply all of `transforms` to a sample. They must keep its type and layout."""
 
     def __init__(self, transforms: Sequence[Step], p: float = 0.5) -> None:
-        self.transforms, self.p = _listed(transforms), parse_probability(p)
+        self.transforms = _listed(transforms)
+        self.p = parse_probability(p)
         self._choices()
 
     def _choices(self) -> tuple[list[list[Transform]], Sequence[float]]:
@@ -159,7 +160,8 @@ class RandomChoice(_Choosing):
     """Apply one of `transforms`, each of which may be a list, to a sample. `p` has their weights, by default equal."""
 
     def __init__(self, transforms: Sequence[Step | Sequence[Step]], p: Sequence[float] | None = None) -> None:
-        self.transforms, self.p = _listed(transforms), None if p is None else parse_numbers("p", p)
+        self.transforms = _listed(transforms)
+        self.p = None if p is None else parse_numbers("p", p)
         self._choices()
 
     def _choices(self) -> tuple[list[list[Transform]], Sequence[float]]:

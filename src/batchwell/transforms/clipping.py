@@ -56,7 +56,8 @@ class _ClipOp(FieldOp):
         from batchwell.transforms.kernels.volume_kernels import clip
 
         real = stored_type(self.output.dtype)
-        source, out = np.ascontiguousarray(batch, stored_type(batch.dtype)), context.empty(batch.shape, real)
+        source = np.ascontiguousarray(batch, stored_type(batch.dtype))
+        out = context.empty(batch.shape, real)
         with np.errstate(over="ignore"):
             figures = self.figures.astype(real)
         run = batch.size if self.channel is None else math.prod(batch.shape[self.channel + 2 :])
@@ -106,7 +107,8 @@ class Clip(FieldTransform):
 
     def bind_field(self, site: BindSite) -> FieldOp:
         require_floats(site.field, "ToFloat(max=1)")
-        low, high = self.low or (-math.inf,), self.high or (math.inf,)
+        low = self.low or (-math.inf,)
+        high = self.high or (math.inf,)
         channel = axis_of_figures(site, low=low, high=high)
         rows: tuple[object, ...] = 0.0, 1.0, 0.0, low, high
         if self.to:

@@ -174,7 +174,8 @@ class Clipping(Transform):
         return list(dict.fromkeys([*names, *marks]))
 
     def bind(self, fields: Fields, stream: str) -> ClipOp:
-        marks, fields = step_marks(fields, fields), without_marks(fields)
+        marks = step_marks(fields, fields)
+        fields = without_marks(fields)
         first, tracks = next(iter(fields.values())), {}
         for name, field in fields.items():
             if not field.shape or (field.axes or "t")[0] in "hwc" or field.dtype.kind in "UO":

@@ -111,7 +111,9 @@ class RandomEdit(_OneEdit):
     """Make an edit with probability `p`. It stands in for torchvision's RandomEqualize and the like."""
 
     def __init__(self, code: int, amount: float, p: float) -> None:
-        self.code, self.amount, self.p = code, float(amount), parse_probability(p)
+        self.code = code
+        self.amount = float(amount)
+        self.p = parse_probability(p)
 
     def _edit(self, field: Field) -> tuple[int, float]:
         return self.code, self.amount
@@ -131,7 +133,8 @@ class RandomSolarize(_OneEdit):
     """With probability `p`, invert the values from `threshold` upwards: in 0..255 for uint8, and in 0..1 for floats."""
 
     def __init__(self, threshold: float, p: float = 0.5) -> None:
-        self.threshold, self.p = parse_number("threshold", threshold), parse_probability(p)
+        self.threshold = parse_number("threshold", threshold)
+        self.p = parse_probability(p)
 
     def _edit(self, field: Field) -> tuple[int, float]:
         is_float = field.dtype.kind == "f"
@@ -169,7 +172,8 @@ class GaussianBlur(ImageTransform):
     changes_values = True
 
     def __init__(self, kernel_size: int | Sequence[int], sigma: float | Sequence[float] = (0.1, 2.0)) -> None:
-        self.kernel_size, sigmas = parse_size(kernel_size, "kernel_size", _WIDEST_BLUR), parse_numbers("sigma", sigma)
+        self.kernel_size = parse_size(kernel_size, "kernel_size", _WIDEST_BLUR)
+        sigmas = parse_numbers("sigma", sigma)
         self.sigma = parse_range("sigma", sigmas * 2 if len(sigmas) == 1 else sigmas)
         self.random = self.sigma[0] < self.sigma[1]
         if not all(size % 2 for size in self.kernel_size):

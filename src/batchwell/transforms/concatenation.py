@@ -117,7 +117,8 @@ class Concatenate(Transform):
             raise TypeError(
                 f"indices must map a field to its target, as in {{'edge_index': 'x'}}, not {indices!r:.60}."
             )
-        self.names, self.indices = (names,) if isinstance(names, str) else tuple(names), dict(indices or {})
+        self.names = (names,) if isinstance(names, str) else tuple(names)
+        self.indices = dict(indices or {})
         if not self.names or len(set(self.stage_fields())) < len(self.stage_fields()):
             raise ValueError(f"Concatenate takes different fields, not {names!r:.60} and indices={indices!r:.60}.")
         for name, target in self.indices.items():
@@ -142,6 +143,7 @@ class Concatenate(Transform):
             if not field.shape or field.dtype.kind not in ("iu" if is_index else "biufcmM"):
                 wanted = "whole numbers" if is_index else "numbers"
                 raise ValueError(f"it needs {wanted} along a first axis, but {name!r} is {summary(field)}.")
-            dtype, axes = _NUMBER.dtype if is_index else field.dtype, field.axes and (field.axes[1:] or None)
+            dtype = _NUMBER.dtype if is_index else field.dtype
+            axes = field.axes and (field.axes[1:] or None)
             outputs[name] = dataclasses.replace(field, dtype=dtype, shape=field.shape[1:], axes=axes, kind=None)
         return _ConcatenateOp(self.names, self.indices, transposed, outputs)

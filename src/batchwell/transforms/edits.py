@@ -99,7 +99,8 @@ class EditOp(FieldOp):
         maps = []
         for edits in self._plan(np.pad(sizes, ((0, 0), (2, 0))), context).transpose(1, 0, 2):
             matrices = np.tile(np.eye(2, 3), (len(sizes), 1, 1))
-            shifts, warps = edits[:, 0] == codes.SHIFT, np.isin(edits[:, 0], (codes.NEAREST, codes.BILINEAR))
+            shifts = edits[:, 0] == codes.SHIFT
+            warps = np.isin(edits[:, 0], (codes.NEAREST, codes.BILINEAR))
             matrices[shifts, :, 2], matrices[warps] = edits[shifts, 1:3], inverted(edits[warps, 1:].reshape(-1, 2, 3))
             maps.append(PointMap(matrices, sizes, True))
         return maps

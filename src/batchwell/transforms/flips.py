@@ -68,7 +68,8 @@ class RandomFlip(ImageTransform):
     random = True
 
     def __init__(self, axes: str, p: float = 0.5) -> None:
-        self.axes, self.p = parse_axes(axes, "dhw"), parse_probability(p)
+        self.axes = parse_axes(axes, "dhw")
+        self.p = parse_probability(p)
 
     def _axes_of(self, field: Field) -> str | None:
         return field.axes or ("dhw" if "d" in self.axes and len(field.shape) == 3 else None)

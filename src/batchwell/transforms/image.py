@@ -103,7 +103,8 @@ class EachFrame(FieldOp):
         assert inner.output is not None
         letters = field.axes.rstrip("hwc")
         self._field, self.inner, self._depth = field, inner, len(letters)
-        shape, axes = field.shape[: self._depth] + inner.output.shape, letters + (inner.output.axes or "")
+        shape = field.shape[: self._depth] + inner.output.shape
+        axes = letters + (inner.output.axes or "")
         self.output: Field = dataclasses.replace(inner.output, shape=shape, axes=axes)
         self.takes_encoded = inner.takes_encoded
 

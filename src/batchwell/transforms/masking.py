@@ -48,7 +48,8 @@ class TimeMasking(TimedTransform):
     random = True
 
     def __init__(self, time_mask_param: int, p: float = 1.0) -> None:
-        self.time_mask_param, self.p = parse_count("time_mask_param", time_mask_param), parse_probability(p)
+        self.time_mask_param = parse_count("time_mask_param", time_mask_param)
+        self.p = parse_probability(p)
 
     def bind_field(self, site: BindSite) -> FieldOp:
         return _MaskOp(site, 0, self.time_mask_param, self.p)

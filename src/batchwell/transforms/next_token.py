@@ -45,7 +45,8 @@ class _NextTokenOp(Op):
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
         transform = self._transform
-        tokens, targets = batch[transform.field], batch[transform.labels or transform.field]
+        tokens = batch[transform.field]
+        targets = batch[transform.labels or transform.field]
         if not isinstance(tokens, np.ndarray):
             return _flattened(*self._of_documents(tokens, targets, context))
         if np.shape(targets[0]) != tokens.shape[1:] or not isinstance(targets, np.ndarray):
@@ -90,7 +91,8 @@ class _NextTokenOp(Op):
     def _of_documents(self, tokens: Values, targets: Values, context: BatchContext) -> tuple[Array, Array, Array]:
         self._refuse_unlike(tokens, targets, context)
         documents = Ragged.of_samples(tokens, context)
-        ids, labels = documents.values.astype(np.int64), Ragged.of_samples(targets, context).values.astype(np.int64)
+        ids = documents.values.astype(np.int64)
+        labels = Ragged.of_samples(targets, context).values.astype(np.int64)
         labels[documents.offsets[-1 - context.filler_rows] :] = IGNORED
         positions = rows_of_runs(np.zeros(len(documents), np.int64), documents.lengths)
         if not self._transform.shift:

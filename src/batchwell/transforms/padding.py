@@ -145,7 +145,8 @@ class PadToLongest(FieldTransform):
         names = list(mask.values()) if isinstance(mask, Mapping) else [mask]
         if mask is not None and not (all(isinstance(name, str) for name in names) and len(set(names)) == len(names)):
             raise TypeError(f"mask must be a name such as 'attention_mask', or map fields to names, not {mask!r:.60}.")
-        self.side, self.mask = side, dict(mask) if isinstance(mask, Mapping) else mask
+        self.side = side
+        self.mask = dict(mask) if isinstance(mask, Mapping) else mask
 
     @property
     def pads_to_batch(self) -> bool:  # type: ignore[override]

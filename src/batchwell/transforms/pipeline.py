@@ -214,7 +214,8 @@ class Pipeline:
 
     def ragged_inputs(self, inputs: Collection[str]) -> list[str]:
         """Return the fields that vary in length alone, and whose first transform takes a `Ragged`."""
-        fields, chains = self.input_fields or {}, {name: self._first_chain(inputs, name)[0] for name in inputs}
+        fields = self.input_fields or {}
+        chains = {name: self._first_chain(inputs, name)[0] for name in inputs}
         return [
             name
             for name, chain in chains.items()

@@ -322,7 +322,9 @@ class Pad(Padded):
     """
 
     def __init__(self, padding: int | Sequence[int], fill: Fill = NO_FILL, padding_mode: str = "constant") -> None:
-        self.padding, self.fill, self.padding_mode = parse_padding(padding), parse_fill(fill), _parse_mode(padding_mode)
+        self.padding = parse_padding(padding)
+        self.fill = parse_fill(fill)
+        self.padding_mode = _parse_mode(padding_mode)
 
     def bind_image(self, site: BindSite) -> FieldOp:
         (height, width), (left, top, right, bottom) = image_size(site.field), self.padding

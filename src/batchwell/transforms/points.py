@@ -91,7 +91,8 @@ def moved_points(samples: Values, field: Field, steps: Sequence[PointMap]) -> li
     """Return the boxes or keypoints of a batch after some steps."""
     parts = [sample.reshape(-1, sample.shape[-1]) for sample in samples]
     counts = list(map(len, parts))
-    flat, owners = np.concatenate(parts, dtype=np.float64), np.repeat(np.arange(len(parts)), counts)
+    flat = np.concatenate(parts, dtype=np.float64)
+    owners = np.repeat(np.arange(len(parts)), counts)
     for step in steps:
         (_move_boxes if field.kind == "boxes" else _move_keypoints)(flat, owners, step)
     dtype = moved_type(field)

@@ -48,7 +48,8 @@ class Prefix:
         """Transform the samples of some rows."""
         if not self.transforms:
             return values
-        batch, batch_context = {self.name: values}, BatchContext(0, rows, rows, context.pool, context.threads)
+        batch = {self.name: values}
+        batch_context = BatchContext(0, rows, rows, context.pool, context.threads)
         self._chain.run(batch, {self.name: self.field}, batch_context)
         context.add_counts(batch_context)
         return batch[self.name]

@@ -412,7 +412,8 @@ class RandomResize(_RandomlySized):
     ) -> None:
         self.min_size = parse_count("min_size", min_size, 1, LARGEST_SQUARE_SIDE)
         self.max_size = parse_count("max_size", max_size, self.min_size + 1, LARGEST_SQUARE_SIDE)
-        self.interpolation, self.antialias = parse_interpolation(interpolation), bool(antialias)
+        self.interpolation = parse_interpolation(interpolation)
+        self.antialias = bool(antialias)
 
     def _new_sizes(self, sizes: Rows, draws: Array) -> Array:
         shorter = self.min_size + np.floor(draws * (self.max_size - self.min_size))
@@ -435,7 +436,8 @@ class ScaleJitter(_RandomlySized):
     ) -> None:
         self.target_size = parse_size(target_size, "target_size")
         self.scale_range = parse_range("scale_range", scale_range)
-        self.interpolation, self.antialias = parse_interpolation(interpolation), bool(antialias)
+        self.interpolation = parse_interpolation(interpolation)
+        self.antialias = bool(antialias)
         if self.scale_range[0] <= 0:
             raise ValueError(f"scale_range must be above 0, not {scale_range!r}.")
         check_limit("scale_range times target_size", self.scale_range[1] * min(self.target_size), LARGEST_SQUARE_SIDE)
@@ -456,7 +458,8 @@ class RandomShortestSize(_RandomlySized):
     ) -> None:
         self.min_size = tuple(parse_count("min_size", size, 1, LARGEST_SQUARE_SIDE) for size in min_size)
         self.max_size = None if max_size is None else parse_count("max_size", max_size, 1)
-        self.interpolation, self.antialias = parse_interpolation(interpolation), bool(antialias)
+        self.interpolation = parse_interpolation(interpolation)
+        self.antialias = bool(antialias)
 
     def _new_sizes(self, sizes: Rows, draws: Array) -> Array:
         shorter = np.take(self.min_size, (draws * len(self.min_size)).astype(np.int64))

@@ -30,7 +30,8 @@ def in_order(pixels: Array, axes: str, wanted: str) -> Array:
     if "c" in wanted and "c" not in axes:
         pixels, axes = pixels[..., None], axes + "c"
     elif "c" in axes and "c" not in wanted:
-        pixels, axes = pixels.squeeze(axes.index("c")), axes.replace("c", "")
+        pixels = pixels.squeeze(axes.index("c"))
+        axes = axes.replace("c", "")
     return pixels if axes == wanted else pixels.transpose([axes.index(letter) for letter in wanted])
 
 

@@ -70,7 +70,8 @@ class _ChannelOrder(FieldTransform):
         if channel is None and len(field.shape) < 2:
             raise ValueError(f"it needs samples of at least two axes, not {summary(field)}.")
         others = [axis for axis in range(len(field.shape)) if axis != channel]
-        sizes, count = [field.shape[axis] for axis in others], 1 if channel is None else field.shape[channel]
+        sizes = [field.shape[axis] for axis in others]
+        count = 1 if channel is None else field.shape[channel]
         letters = "".join(field.axes[axis] for axis in others) if field.axes else "hw"
         output = dataclasses.replace(
             field,
@@ -144,7 +145,8 @@ class _StackOp(Op):
         return out
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
-        parts, depth = [batch[name] for name in self._places], len(self._output.shape)
+        parts = [batch[name] for name in self._places]
+        depth = len(self._output.shape)
         if all(isinstance(part, np.ndarray) for part in parts):
             return {self._into: self._stacked(parts, depth, context.rows[0], context)}
         rows = zip(context.rows, *parts, strict=True)
@@ -162,7 +164,8 @@ class Stack(Transform):
     works_by_sample = True
 
     def __init__(self, names: Sequence[str], into: str) -> None:
-        self.names, self.into = () if isinstance(names, str) else tuple(names), into
+        self.names = () if isinstance(names, str) else tuple(names)
+        self.into = into
         if not self.names or len(set(self.names)) < len(self.names) or not isinstance(into, str):
             raise ValueError(f"Stack takes a list of different fields and a name, not {names!r:.60} and {into!r}.")
 

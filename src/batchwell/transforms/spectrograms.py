@@ -23,7 +23,9 @@ _PAD_MODES = {"reflect": "reflect", "constant": "constant", "replicate": "edge",
 _LEAST_FLOOR = 1e-37  # float32 loses digits below about this
 _WHISPER_RATE = 16_000
 # Slaney's scale is linear up to 1,000 Hz, which is 15 mels, and then gains 27 mels for each factor of 6.4.
-_KNEE_HERTZ, _KNEE_MELS, _MELS_PER_LOG = 1000, 15, 27 / math.log(6.4)
+_KNEE_HERTZ = 1000
+_KNEE_MELS = 15
+_MELS_PER_LOG = 27 / math.log(6.4)
 
 
 def _band_edges(low: float, high: float, count: int, scale: str) -> Array:
@@ -43,7 +45,10 @@ def _mel_filters(transform: MelSpectrogram, rate: float) -> Array:
     if transform.f_min >= high:
         raise ValueError(f"f_min={transform.f_min:g} must be below f_max, which is {high:g}.")
     edges = _band_edges(transform.f_min, high, transform.n_mels + 2, transform.mel_scale)[:, None]
-    lows, peaks, highs, bins = edges[:-2], edges[1:-1], edges[2:], np.linspace(0, rate // 2, transform.n_fft // 2 + 1)
+    lows = edges[:-2]
+    peaks = edges[1:-1]
+    highs = edges[2:]
+    bins = np.linspace(0, rate // 2, transform.n_fft // 2 + 1)
     filters = np.maximum(0, np.minimum((bins - lows) / (peaks - lows), (highs - bins) / (highs - peaks)))
     return np.asarray(filters * 2 / (highs - lows) if transform.norm else filters, np.float32)
 
@@ -58,7 +63,10 @@ def _window(transform: MelSpectrogram) -> Array:
 
 def _fft_plan(size: int) -> tuple[Rows, Array, Rows]:
     """Return the radices of an FFT, its roots of unity, and the place in which it leaves each bin."""
-    radices, places, digits, left = [], np.zeros(size, np.int64), np.arange(size), size
+    radices = []
+    places = np.zeros(size, np.int64)
+    digits = np.arange(size)
+    left = size
     while left > 1:
         radices.append(radix := next(factor for factor in (4, *range(2, left + 1)) if left % factor == 0))
         left //= radix
@@ -147,7 +155,8 @@ class _MelOp(TimedOp):
 
     def with_marks(self, values: Values, marks: Values, context: BatchContext) -> tuple[Values, Values]:
         # A frame is real if the sample at its centre is.
-        spectrograms, first_centre = self(values, context), self._mel.n_fft // 2 - self._margin
+        spectrograms = self(values, context)
+        first_centre = self._mel.n_fft // 2 - self._margin
         frame_marks = [
             self._prepare(is_real).take(first_centre + self._mel.hop_length * np.arange(len(frames)), mode="clip")
             for is_real, frames in zip(marks, spectrograms, strict=True)
@@ -213,9 +222,11 @@ class MelSpectrogram(TimedTransform):
         hop_length = self.win_length // 2 if hop_length is None else hop_length
         self.hop_length = parse_count("hop_length", hop_length, 1, _LARGEST_FFT)
         self.n_mels = parse_count("n_mels", n_mels, 1, _MOST_MELS)
-        self.f_min, self.f_max = parse_number("f_min", f_min), None if f_max is None else parse_number("f_max", f_max)
+        self.f_min = parse_number("f_min", f_min)
+        self.f_max = None if f_max is None else parse_number("f_max", f_max)
         self.pad = parse_count("pad", pad, 0, _LONGEST_PADDING)
-        self.power, self.log = parse_number("power", power), None if log is None else parse_number("log", log)
+        self.power = parse_number("power", power)
+        self.log = None if log is None else parse_number("log", log)
         if self.f_min < 0 or self.power <= 0 or (self.log is not None and self.log < _LEAST_FLOOR):
             raise ValueError(f"f_min cannot be negative, power must be above 0, and log at least {_LEAST_FLOOR}.")
         self.normalized = bool(_choice("normalized", normalized, [False, True]))

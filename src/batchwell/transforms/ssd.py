@@ -95,7 +95,8 @@ class RandomZoomOut(Padded):
     random, padding_mode = True, "constant"
 
     def __init__(self, fill: Fill | None, side_range: Sequence[float], p: float) -> None:
-        self.fill, self.side_range = parse_fill(fill), parse_range("side_range", side_range)
+        self.fill = parse_fill(fill)
+        self.side_range = parse_range("side_range", side_range)
         self.p = parse_probability(p)
         check_limit("side_range", self.side_range[1], LARGEST_SQUARE_SIDE)
         if self.side_range[0] < 1:
@@ -136,7 +137,8 @@ class RandomIoUCrop(ImageTransform):
     ) -> None:
         self.scale = parse_range("the scale", (min_scale, max_scale))
         self.ratio = parse_range("the aspect ratio", (min_aspect_ratio, max_aspect_ratio))
-        self.options, self.trials = parse_numbers("options", options), parse_count("trials", trials, 1, _MOST_TRIALS)
+        self.options = parse_numbers("options", options)
+        self.trials = parse_count("trials", trials, 1, _MOST_TRIALS)
         if min_scale < 0 or max_scale > 1:
             raise ValueError(f"The scale must be shares of the sides, from 0 to 1, not {self.scale}.")
 
@@ -153,7 +155,8 @@ class RandomIoUCrop(ImageTransform):
 
         if sizes is None:
             raise ValueError(f"To crop by {name!r}, put their image under the same key, as in ('image', {name!r}).")
-        boxes, edges = np.concatenate(batch[name], dtype=np.float64), offsets_of(list(map(len, batch[name])))
+        boxes = np.concatenate(batch[name], dtype=np.float64)
+        edges = offsets_of(list(map(len, batch[name])))
         windows, is_kept = np.hstack([np.zeros_like(sizes), sizes]), np.empty(len(boxes), np.bool_)
         rules = self.scale, self.ratio, np.array(self.options), _MOST_ROUNDS, self.trials
         failed = draw_iou_windows(context.stream_key(stream), context.positions, boxes, edges, *rules, windows, is_kept)

@@ -45,7 +45,8 @@ class _MarkedFields(Op):
     takes_encoded = True
 
     def __init__(self, each: EachField, fields: Fields) -> None:
-        self._inputs, outputs = fields, {**fields, **(each.outputs or {})}
+        self._inputs = fields
+        outputs = {**fields, **(each.outputs or {})}
         self._marked = {
             name: cast(TimedOp, ops[0]) for name, ops in each.ops.items() if ops and marks_name(name) in fields
         }

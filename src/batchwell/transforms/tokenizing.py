@@ -53,7 +53,9 @@ class _TokenizeOp(FieldOp):
     leaves_input = True
 
     def __init__(self, backend: Any, special: bool, end: int | None) -> None:
-        self._backend, self._special, self._end = backend, special, [] if end is None else [end]
+        self._backend = backend
+        self._special = special
+        self._end = [] if end is None else [end]
 
     def __call__(self, values: Values, context: BatchContext) -> list[Array]:
         try:
@@ -91,7 +93,8 @@ class Tokenize(FieldTransform):
         end: int | None = None,
     ) -> None:
         self._backend = backend = copy_of_backend(tokenizer)
-        self.special, self.end = bool(special), None if end is None else whole_number("end", end)
+        self.special = bool(special)
+        self.end = None if end is None else whole_number("end", end)
         if self.end is not None and self.end >= 2**31:
             raise ValueError(f"end must be an id that int32 holds, not {end}.")
         backend.no_padding()

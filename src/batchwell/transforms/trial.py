@@ -46,6 +46,7 @@ def as_in_trial(name: Any, values: Any, field: Field, stream: str, context: Batc
         context.varying_shapes[stream, name] = field.shape
     shape = (None, *field.shape[1:]) if field.kind in POINT_KINDS else context.varying_shapes.get((stream, name))
     if shape and len(shape) == len(field.shape):
-        values, field = list(values), dataclasses.replace(field, shape=shared_shape([shape, field.shape]))
+        values = list(values)
+        field = dataclasses.replace(field, shape=shared_shape([shape, field.shape]))
     context.described[name] = field
     return values

@@ -53,7 +53,8 @@ def require_floats(field: Field, conversion: str) -> None:
 
 def axis_of_figures(site: BindSite, **arguments: Sequence[float]) -> int | None:
     """Return the axis of channels if some argument has a figure for each, and None if all have one figure."""
-    field, counts = site.field, {len(figures) for figures in arguments.values()} - {1}
+    field = site.field
+    counts = {len(figures) for figures in arguments.values()} - {1}
     if not counts:
         return None
     channel = 0 if len(field.shape) == 1 else channel_axis(field, site.name)

@@ -100,7 +100,8 @@ class _ViewsOp(Op):
             chain.run(batch, fields, context)
         results = {}
         for result_name, values in batch.items():
-            new_name, values = self._renamed(result_name, name), decoded(values, fields[result_name], context)
+            new_name = self._renamed(result_name, name)
+            values = decoded(values, fields[result_name], context)
             values = self._grouped(name, values, context) if name in self._repeat else values
             results[new_name] = values, _repeated(fields[result_name], self._repeat.get(name))
         return results
@@ -131,7 +132,9 @@ class Views(Transform):
             raise TypeError("Views takes a field's name and its views, as in Views('image', {'a': [...], 'b': [...]}).")
         if not isinstance(repeat, Mapping | None):
             raise TypeError(f"repeat must map views to numbers, as in {{'b': 8}}, not {repeat!r}.")
-        self.field, self.views, self.repeat = field, dict(views), dict(repeat or {})
+        self.field = field
+        self.views = dict(views)
+        self.repeat = dict(repeat or {})
         for name, count in self.repeat.items():
             if name not in self.views:
                 raise ValueError(unknown("view in repeat:", name, self.views))

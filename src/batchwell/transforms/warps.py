@@ -159,7 +159,8 @@ class _TurnOp(FieldOp):
             fields = (dataclasses.replace(self._field, shape=sample.shape) for sample in values)
             shapes = (resized(field, *size).shape for field, size in zip(fields, new[:, ::-1].tolist(), strict=True))
             outs = [np.empty(cast("tuple[int, ...]", shape), table.like.dtype) for shape in shapes]
-        out, unit = ImageTable(outs, self.output), real_one(self._field.dtype)
+        out = ImageTable(outs, self.output)
+        unit = real_one(self._field.dtype)
         warp_into(table.rows, out.rows, table.like, table.channels_last, edits, unit, self._fill, self._fades)
         return out.values()
 

@@ -26,6 +26,11 @@ def test_split_folders_never_become_classes(tmp_path, splits, unlabelled):
         assert data.split(split).fields["label"].classes == ("a", "b")
 
 
+def test_the_classes_of_a_part_of_the_training_split_come_first(tmp_path):
+    data = bw.open(folders(tmp_path, "trainA/b", "trainA/c", "testA/a", "testA/b"))
+    assert data.split("testA").fields["label"].classes == ("b", "c", "a")
+
+
 def test_affixed_splits_beside_a_stranger_are_refused(tmp_path):
     with pytest.raises(bw.DataError, match="look like splits, but 'figures'"):
         bw.open(folders(tmp_path, "set_train/a", "set_test/a", "figures"))

@@ -93,7 +93,8 @@ class SoundDecoding:
         """Return a span at the file's own rate, with zeros where it lies outside the sound."""
         check_size(len(span), sound.channels)
         out = np.empty(len(span) if self.channels is None else (len(span), self.channels), np.float32)
-        start, stop = max(span.start, 0), min(span.stop, sound.length)
+        start = max(span.start, 0)
+        stop = min(span.stop, sound.length)
         out[: start - span.start] = out[stop - span.start :] = 0
         if start < stop:
             _mix(sound.read(file, start, stop), out[start - span.start : stop - span.start])

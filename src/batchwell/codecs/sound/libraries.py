@@ -21,7 +21,8 @@ from batchwell.codecs.sound.stored import BadSoundError, StoredSound, as_signed,
 # libsndfile shortens a sound to what its file holds, and only logs that.
 _CUT_SHORT = re.compile(r"(?im)^ *(?:SSND|data|Data size|Riff size|(?-i:riff)) *: *(\d+) \(should be (\d+)\)")
 # In SPHERE it does not even log it.
-_SPHERE_LENGTH, _SPHERE_HEAD_BYTES = re.compile(rb"(?m)^sample_count +-i +(\d{1,18})"), 1024
+_SPHERE_LENGTH = re.compile(rb"(?m)^sample_count +-i +(\d{1,18})")
+_SPHERE_HEAD_BYTES = 1024
 _UNKNOWN_LENGTH = (1 << 63) - 1
 # A container's duration may count an encoder's priming and padding, but no more seconds than this.
 _MOST_PADDING_SECONDS = 0.25
@@ -256,7 +257,8 @@ def inspect_with_pyav(file: BinaryIO, file_size: int) -> StoredSound:
             seconds = min((max(ends, default=0) - (track.start_time or 0)) * track.time_base, declared)
             length = max(round(seconds * rate), 0)
         else:
-            declared, length = 0, sum(frame.samples for frame in _frames(track))
+            declared = 0
+            length = sum(frame.samples for frame in _frames(track))
         has_video = bool(container.streams.video)
     delay = round(_seconds_after_video(file) * rate) if has_video else 0
     sound = _TrackSound(rate, channels, max(length + delay, 0), delay)

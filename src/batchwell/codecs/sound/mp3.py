@@ -180,6 +180,7 @@ def read_mp3(file: BinaryIO, offset: int, size: int = -1) -> Mp3Sound | None:
             raise damaged_sound(f"no frame starts at byte {offset + end:,}")
     if starts:
         first_frame = data[starts[0] : stops[0]]
-    kind, channels = _frame_kinds()[first_frame[:3]], 1 if first_frame[3] >> 6 == _MONO_MODE else 2
+    kind = _frame_kinds()[first_frame[:3]]
+    channels = 1 if first_frame[3] >> 6 == _MONO_MODE else 2
     length = max(len(starts) * kind.samples - delay - padding, 0)
     return Mp3Sound(kind.rate, channels, length, kind.samples, np.add(starts, offset), np.add(stops, offset), delay)

@@ -10,7 +10,9 @@ from batchwell.codecs.sound.stored import BadSoundError, damaged_sound
 
 # The signature with the version, the flags, the time, the stream, the number, the CRC, and the count of segments.
 _PAGE = struct.Struct("<5sBqIIIB")
-_SIGNATURE, _LAST_PAGE_FLAG, _CRC = b"OggS\0", 4, slice(22, 26)
+_SIGNATURE = b"OggS\0"
+_LAST_PAGE_FLAG = 4
+_CRC = slice(22, 26)
 _BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 

@@ -37,7 +37,8 @@ class _Stage:
         self._up = math.lcm(up, LANES) if up < 4 * LANES else up
         self._down = self._up * old_rate // new_rate
         step = old_rate / new_rate
-        reach, groups = reach * max(step, 1), ceil_div(self._up, LANES)
+        reach = reach * max(step, 1)
+        groups = ceil_div(self._up, LANES)
         taps = math.ceil(2 * reach + (LANES - 1) * step) + 1
         if groups * taps * LANES > _MOST_WEIGHTS:
             raise ValueError("the filter would be too long")

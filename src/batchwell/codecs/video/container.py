@@ -71,7 +71,8 @@ def reporting_damage() -> Iterator[None]:
 @contextlib.contextmanager
 def video_stream(file: VideoFile, max_pixels: int) -> Iterator[Any]:
     """Yield a file's main video stream, whose decoder has one thread."""
-    av, source = import_av(), io.BytesIO(file.data.data) if isinstance(file, MemoryFile) else FileObject(file)
+    av = import_av()
+    source = io.BytesIO(file.data.data) if isinstance(file, MemoryFile) else FileObject(file)
     settings = {"options": decoder_options(None, max_pixels), "container_options": container_options()}
     buffer_size = _REQUEST_BYTES if isinstance(file, File) and file.store.reads_by_request else _BUFFER_BYTES
     with reporting_damage(), av.open(source, "r", buffer_size=buffer_size, **settings) as container:

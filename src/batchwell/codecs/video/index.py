@@ -179,7 +179,8 @@ def check_frame(frame: Any, appearance: Appearance) -> None:
 
 def _check_complete(file: VideoFile, stream: Any) -> None:
     """Refuse a file that is shorter than its container says. FFmpeg would take it for a shorter video."""
-    head, container = file.read(0, min(file.size, HEAD_BYTES)), stream.container.format.name.partition(",")[0]
+    head = file.read(0, min(file.size, HEAD_BYTES))
+    container = stream.container.format.name.partition(",")[0]
     stated = 0
     if container == "mov" and len(entries := stream.index_entries):
         stated = entries[-1].pos + entries[-1].size
@@ -198,9 +199,11 @@ def _check_complete(file: VideoFile, stream: Any) -> None:
 
 def _units(packet: bytes, codec: str, extradata: bytes) -> Iterator[tuple[int, bytes]]:
     """Yield the type and the bytes of each NAL unit in a packet of H.264 or HEVC."""
-    start, width = 0, (extradata[4 if codec == "h264" else 21] & 3) + 1
+    start = 0
+    width = (extradata[4 if codec == "h264" else 21] & 3) + 1
     while start + width < len(packet):
-        stop, header = start + width + int.from_bytes(packet[start : start + width]), packet[start + width]
+        stop = start + width + int.from_bytes(packet[start : start + width])
+        header = packet[start + width]
         yield header & 31 if codec == "h264" else header >> 1, packet[start + width : stop]
         start = stop
 
@@ -228,8 +231,10 @@ class _Packets(NamedTuple):
 
 def _list_packets(file: VideoFile, stream: Any) -> _Packets | None:
     """Read every packet, or return None as soon as one shows that the demuxer is needed to decode them."""
-    context, container = stream.codec_context, stream.container.format.name.partition(",")[0]
-    codec, extradata = context.codec.canonical_name, context.extradata or b""
+    context = stream.codec_context
+    container = stream.container.format.name.partition(",")[0]
+    codec = context.codec.canonical_name
+    extradata = context.extradata or b""
     has_parameter_sets = codec in _PARAMETER_SETS
     if codec not in _SEEKABLE_CODECS or not (container in _SEEKABLE_CONTAINERS or context.codec.intra_only):
         return None
@@ -274,7 +279,9 @@ def _even_rate(stream: Any, times: Rows) -> float | None:
 
 def _index(stream: Any, appearance: Appearance, starts: Rows, last_duration: int) -> VideoIndex:
     """Return the index, with no packets yet, of frames that start at these sorted ticks."""
-    context, times, nothing = stream.codec_context, starts - starts[0], np.zeros(0, np.int64)
+    context = stream.codec_context
+    times = starts - starts[0]
+    nothing = np.zeros(0, np.int64)
     end = times[-1] + (last_duration if last_duration > 0 else max(1, times[-1] // max(1, len(times) - 1)))
     decoder = context.name, (context.extradata or b"").hex(), context.reorder_depth, False
     timing = _even_rate(stream, times), float(stream.time_base), np.append(times, end)
@@ -288,7 +295,8 @@ def _seekable_index(stream: Any, packets: _Packets) -> VideoIndex | None:
     shown = np.flatnonzero(is_hidden[order] == 0)
     if not (len(shown) and is_key[0] and np.diff(times[order]).all() and np.ptp(shown) + 1 == len(shown)):
         return None
-    numbers, keys = np.argsort(order) - shown[0], np.flatnonzero(is_key)
+    numbers = np.argsort(order) - shown[0]
+    keys = np.flatnonzero(is_key)
     # Frames that come before the first key frame may or may not decode.
     if numbers[0] > 0 or (np.diff(numbers[keys]) < 0).any():
         return None
@@ -309,7 +317,8 @@ def _counted_index(stream: Any) -> VideoIndex:
     """Decode the whole video, to count its frames."""
     appearance, times, duration = None, [], 0
     for frame in frames_from_start(stream):
-        appearance, duration = appearance or _appearance(frame), frame.duration
+        appearance = appearance or _appearance(frame)
+        duration = frame.duration
         check_frame(frame, appearance)
         times.append(frame.pts)
     if appearance is None:

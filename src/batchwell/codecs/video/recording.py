@@ -78,7 +78,8 @@ class EncodedVideo(Recording):
         """The index. Asking for it raises DataError if the video is bad or does not fit its field."""
         with self._naming_the_file():
             index = index_of(self.file, self.settings.max_pixels)
-            size, dtype = index.appearance.upright_size(), pixel_type(index.appearance)[0]
+            size = index.appearance.upright_size()
+            dtype = pixel_type(index.appearance)[0]
             if dtype != self.settings.dtype:
                 raise BadVideoError(
                     f"its frames are {dtype}, but its field's are {self.settings.dtype}. "
@@ -146,6 +147,7 @@ class EncodedVideo(Recording):
         return Clip([frames[number] for number in numbers.tolist()], self.index.appearance)
 
     def preloaded(self, clips: Sequence[Steps], context: ReadContext) -> Recording:
-        frames, video = self._frames(np.concatenate(list(map(self.frame_numbers, clips))), context), copy.copy(self)
+        frames = self._frames(np.concatenate(list(map(self.frame_numbers, clips))), context)
+        video = copy.copy(self)
         vars(video).update(index=self.index, _preloaded=frames)
         return video

@@ -32,7 +32,8 @@ _idle_decoders: list[tuple[Hashable, Any]] = []
 def _new_decoder(index: VideoIndex, max_pixels: int) -> Any:
     decoder = import_av().CodecContext.create(index.codec, "r")
     decoder.options = decoder_options(index.codec, max_pixels)
-    decoder.extradata, decoder.reorder_depth = bytes.fromhex(index.extradata) or None, index.reorder_depth
+    decoder.extradata = bytes.fromhex(index.extradata) or None
+    decoder.reorder_depth = index.reorder_depth
     decoder.height, decoder.width = index.appearance[:2]
     return decoder
 
@@ -81,7 +82,8 @@ def _packets(file: VideoFile, index: VideoIndex, packets: Rows, context: ReadCon
 
 def _runs(index: VideoIndex, frames: Rows) -> Iterator[tuple[range, Rows]]:
     """Yield the runs of packets that some sorted frames need, each from a key frame on, with its frames."""
-    keys, lasts = index.keys[index.groups_of(frames)], np.maximum.accumulate(index.packets[frames])
+    keys = index.keys[index.groups_of(frames)]
+    lasts = np.maximum.accumulate(index.packets[frames])
     # A frame joins the run before it, unless that would decode packets in between for nothing.
     edges = [0, *(np.flatnonzero(keys[1:] > lasts[:-1] + 1) + 1).tolist(), len(frames)]
     for start, stop in itertools.pairwise(edges):

@@ -239,7 +239,8 @@ class ArrowShard(FileShard):
     _decode_cached = functools.lru_cache(_CACHED_BANDS)(_decode)
 
     def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
-        band, column = self._band_of(leaf), self.schema.get_field_index(leaf.steps[0])
+        band = self._band_of(leaf)
+        column = self.schema.get_field_index(leaf.steps[0])
         decode = self._decode_cached if self._band > 1 else self._decode
         array = decode(group, band).column(column - band.start)
         array.validate(full=True)

@@ -85,7 +85,8 @@ class GroupColumn(Column):
             other for other in context.companions if isinstance(other, GroupColumn) and other.shards is self.shards
         ]
         for group in np.flatnonzero(edges[1:] != edges[:-1]).tolist():
-            owner, (start, stop) = bisect.bisect(self._first_groups, group) - 1, edges[group : group + 2].tolist()
+            owner = bisect.bisect(self._first_groups, group) - 1
+            start, stop = edges[group : group + 2].tolist()
             local_group, first_row = group - self._first_groups[owner], int(self._starts[group])
             shard, waiting = self.shards[owner], {}
             if len(siblings) > 1 and stop - start == shard.lengths[local_group]:
@@ -152,7 +153,8 @@ class GroupColumn(Column):
         if self.field != TextColumn.field or self.leaves[0].as_text:
             return None
         texts: list[str] = []
-        codes, appending = context.empty((len(rows),), np.int64), threading.Lock()
+        codes = context.empty((len(rows),), np.int64)
+        appending = threading.Lock()
 
         def codes_of(piece: pa.Array, leaf: Leaf) -> Rows:
             encoded = descend(piece, leaf)[1].cast(pa.large_string()).dictionary_encode("encode")
@@ -252,7 +254,8 @@ class ArrowText(TextColumn):
         texts = (array.cast(pa.large_string()) for array in arrays)
         pieces = [text.fill_null("") if text.null_count else text for text in texts]
         _, offsets, data = (joined := pa.concat_arrays([pa.array([], pa.large_string()), *pieces])).buffers()
-        self.data, self.edges = data.to_pybytes(), np.frombuffer(offsets, np.int64, len(joined) + 1)
+        self.data = data.to_pybytes()
+        self.edges = np.frombuffer(offsets, np.int64, len(joined) + 1)
 
 
 class WholeValues(SpanColumn):

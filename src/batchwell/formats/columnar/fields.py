@@ -228,7 +228,8 @@ class Fields:
         request, where = self._request, shards[0].name
         text = columns_named(request.options.text, "text", self._names, where)
         agreeing = self._agreeing(shards, text)
-        offered, asked = self._leaves[shards[0]], self._asked or set()
+        offered = self._leaves[shards[0]]
+        asked = self._asked or set()
         columns: dict[str, Column] = {}
         for name, leaves in agreeing.items():
             image = media_of(leaves[0], offered)

@@ -85,7 +85,8 @@ def _listed(value: Any) -> list[Any]:
 
 def _patterns(config: dict[str, Any]) -> dict[str, list[str]]:
     """Return the patterns of each split that a configuration lists, from the top of the folder."""
-    entries, start = config.get("data_files"), config.get("data_dir") or ""
+    entries = config.get("data_files")
+    start = config.get("data_dir") or ""
     if isinstance(entries, dict):
         entries = [{"split": split, "path": path} for split, path in entries.items()]
     patterns: dict[str, list[str]] = {}

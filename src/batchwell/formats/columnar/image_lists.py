@@ -45,7 +45,9 @@ class _EncodedList(Encoded):
 
     def __init__(self, files: Sequence[Bytes], decoding: Decoding, where: str) -> None:
         self.data = np.concatenate([np.zeros(0, np.uint8), *files])
-        self._edges, self._decoding, self._where = [0, *itertools.accumulate(map(len, files))], decoding, where
+        self._edges = [0, *itertools.accumulate(map(len, files))]
+        self._decoding = decoding
+        self._where = where
 
     @property
     def decoder(self) -> _ListDecoder:

@@ -126,7 +126,8 @@ class ParquetShard(FileShard):
         # To find the values of a remote file, all of it would have to be fetched before the first batch.
         if self.file.store.reads_by_request:
             return False
-        column, chunks = self._metadata.schema.column(leaf.number), self._chunks(leaf)
+        column = self._metadata.schema.column(leaf.number)
+        chunks = self._chunks(leaf)
         if leaf.content == "numbers" or column.physical_type != "BYTE_ARRAY" or column.max_repetition_level:
             return False
         return not (chunks["codec"].any() or (chunks["encodings"] & ~_PLAIN_ENCODINGS).any())

@@ -101,11 +101,13 @@ def value_spans(file: File, start: int, size: int, length: int, depth: int) -> R
 
     `depth` is the definition level of a value that is not null.
     """
-    stream, spans = io.BufferedReader(FileObject(file), _BUFFER_BYTES), np.zeros((2, length), np.int64)
+    stream = io.BufferedReader(FileObject(file), _BUFFER_BYTES)
+    spans = np.zeros((2, length), np.int64)
     dictionary, done, end = spans[:, :0], 0, start
     while done < length:
         header, content = page_header(file, end)
-        kind, end = count_in(header, _KIND), content + count_in(header, _SIZE)
+        kind = count_in(header, _KIND)
+        end = content + count_in(header, _SIZE)
         stream.seek(content)
         if end > min(start + size, file.size) or count_in(header, _SIZE) != count_in(header, _UNPACKED_SIZE):
             raise ValueError("a page reaches past its column")

@@ -169,7 +169,10 @@ class MemoryShard(Shard):
 
     def __init__(self, name: str, table: pa.Table, is_mapped: bool, originals: Mapping[str, list[Any]]) -> None:
         self._originals = originals
-        self.name, self.schema, self.is_mapped, self._batches = name, table.schema, is_mapped, table.to_batches()
+        self.name = name
+        self.schema = table.schema
+        self.is_mapped = is_mapped
+        self._batches = table.to_batches()
         self.lengths = [batch.num_rows for batch in self._batches]
 
     def direct_column(self, leaf: Leaf) -> Column | None:

@@ -108,8 +108,10 @@ class ContiguousColumn(ArrayColumn):
 
     def _addresses(self, parts: Sequence[Column]) -> Callable[[Rows], tuple[FileSet, Rows, Rows]]:
         """Return what gives the files of `parts`, and the file and the byte at which each of their rows starts."""
-        arrays, starts = cast("Sequence[ContiguousColumn]", parts), starts_of(parts)
-        files, shifts = FileSet(array.array_files[0] for array in arrays), -starts[:-1]
+        arrays = cast("Sequence[ContiguousColumn]", parts)
+        starts = starts_of(parts)
+        files = FileSet(array.array_files[0] for array in arrays)
+        shifts = -starts[:-1]
         firsts = np.array([array.array_offset for array in arrays], np.int64)
 
         def addresses(rows: Rows) -> tuple[FileSet, Rows, Rows]:
@@ -172,7 +174,8 @@ class PlanarColumn(ArrayColumn):
         return read
 
     def merge_runs(self, parts: Sequence[Column]) -> ReadRuns:
-        items, edges = shared_concat([part.items for part in cast("Sequence[PlanarColumn]", parts)]), starts_of(parts)
+        items = shared_concat([part.items for part in cast("Sequence[PlanarColumn]", parts)])
+        edges = starts_of(parts)
         lengths, shifts = np.diff(edges), items.starts[:-1] - edges[:-1]
 
         def read_runs(starts: Rows, counts: Rows, context: ReadContext) -> Ragged:
@@ -229,7 +232,8 @@ class ChunkedColumn(ArrayColumn):
     def __init__(self, origin: Origin, where: str, name: str, grid: ChunkGrid, storage: Storage) -> None:
         field = Field(grid.dtype, grid.sample_shape)
         super().__init__(origin, where, name, field, grid.shape[grid.row_axis], grid.row_axis)
-        self.grid, self._storage = grid, dataclasses.replace(storage, amplification=grid.amplification)
+        self.grid = grid
+        self._storage = dataclasses.replace(storage, amplification=grid.amplification)
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         return self.read_region(rows, context, None)

@@ -144,9 +144,12 @@ class CfEncoding:
             return cls(dtype)
         stored = dtype = dtype.newbyteorder("=")
         if (dtype.kind, _text(attribute("_Unsigned")).lower()) in (("i", "true"), ("u", "false")):
-            stored, default_fill = np.dtype(f"{'u' if dtype.kind == 'i' else 'i'}{dtype.itemsize}"), None
+            stored = np.dtype(f"{'u' if dtype.kind == 'i' else 'i'}{dtype.itemsize}")
+            default_fill = None
         scale, offset = _factor(attribute("scale_factor")), _factor(attribute("add_offset"))
-        units, meant_type, time = _text(attribute("units")), _text(attribute("dtype")), None
+        units = _text(attribute("units"))
+        meant_type = _text(attribute("dtype"))
+        time = None
         if _SINCE_A_DATE.match(units) or meant_type.startswith("timedelta64"):
             time = units, _text(attribute("calendar")).lower() or "standard", meant_type
         fill = attribute("_FillValue")

@@ -170,7 +170,8 @@ class FileBytes(Column):
         if self._store is not LOCAL:
             return [b""] * len(rows)
         buffer = np.empty(len(rows) * size, np.uint8)
-        edges, data = LOCAL.read_starts(self._keys(rows), size, buffer).tolist(), buffer.tobytes()
+        edges = LOCAL.read_starts(self._keys(rows), size, buffer).tolist()
+        data = buffer.tobytes()
         return [data[start:stop] for start, stop in itertools.pairwise(edges)]
 
     def read_rows(self, rows: Rows, context: ReadContext) -> list[Bytes]:

@@ -27,8 +27,10 @@ class _JoinedChunks:
     """The chunks of arrays end to end, which have the same stored type and codecs, and each lie in one file."""
 
     def __init__(self, arrays: Sequence[ChunkedColumn], dtype: DType) -> None:
-        readers, starts = [array.grid.reader for array in arrays], starts_of(arrays)
-        self._dtype, self._names = dtype, [array.where for array in arrays]
+        readers = [array.grid.reader for array in arrays]
+        starts = starts_of(arrays)
+        self._dtype = dtype
+        self._names = [array.where for array in arrays]
         firsts = (np.arange(0, len(array), array.grid.chunks[0]) for array in arrays)
         # Chunk `i` has the items from `edges[i]` to `edges[i + 1]`.
         self._edges = np.concatenate([*map(np.add, firsts, starts), starts[-1:]])

@@ -211,7 +211,8 @@ def _settled(base: Column, decoding: Decoding, probed: Sequence[Bytes]) -> Decod
     lengths = {contents.pages if contents else 1 for contents in stills}
     stack_pages = lengths.pop() if len(lengths) == 1 else ANY_PAGES
     pages = 1 if usual.pages == 1 else stack_pages
-    shape, dtype = _shape_of(usual.channels), np.dtype(usual.dtype)
+    shape = _shape_of(usual.channels)
+    dtype = np.dtype(usual.dtype)
     return dataclasses.replace(decoding, shape=shape, dtype=dtype, convert=False, pages=pages)
 
 

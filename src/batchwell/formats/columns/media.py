@@ -49,7 +49,8 @@ def media_column(
     base: Column, request: Request[MediaOptions], name: str, kind: str, training: range | Rows = range(0)
 ) -> Column:
     """Decode a column of bytes that holds files of `kind`. Among sounds, the `training` rows set the rate."""
-    options, kind = request.options, given_kind(request, name) or kind
+    options = request.options
+    kind = given_kind(request, name) or kind
     if not options.decodes:
         return base
     if kind == "image":

@@ -102,7 +102,8 @@ def arrays_in_archive(file: File) -> list[StoredArray]:
     arrays = []
     with open_zip(file) as archive:
         for name in dict.fromkeys(filter(is_array_member, archive.namelist())):
-            member, short = archive.getinfo(name), name.removesuffix(".npy")
+            member = archive.getinfo(name)
+            short = name.removesuffix(".npy")
             plain = member.compress_type == zipfile.ZIP_STORED
             with archive.open(member) as stream:
                 size = min(member.file_size, member.compress_size, file.size) if plain else member.file_size

@@ -89,7 +89,8 @@ class VerifiedColumn(Wrapper):
         return None if key is None else (VerifiedColumn, key)
 
     def merge(self, parts: Sequence[Column]) -> Read:
-        arrays, starts = cast("Sequence[VerifiedColumn]", parts), starts_of(parts)
+        arrays = cast("Sequence[VerifiedColumn]", parts)
+        starts = starts_of(parts)
         read_unverified = self.base.merge([array.base for array in arrays])
         unread, is_pending = np.diff(starts), np.ones(len(arrays), bool)
 

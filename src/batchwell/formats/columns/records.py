@@ -239,7 +239,8 @@ class RecordColumn(FileColumn):
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         if len(rows) * self.record_bytes <= _MOST_AT_ONCE or 4 * self.row_bytes() > self.record_bytes:
             return self.read_part(rows, context)
-        shape, count = fixed_shape(self.field), max(1, _PART_BYTES // self.record_bytes)
+        shape = fixed_shape(self.field)
+        count = max(1, _PART_BYTES // self.record_bytes)
         # Parts that are smaller than a piece would each decode it again.
         count = max(count, min(self.shards.largest_group, _MOST_AT_ONCE // self.record_bytes))
         values = np.empty(len(rows), object) if shape is None else np.empty((len(rows), *shape), self.field.dtype)

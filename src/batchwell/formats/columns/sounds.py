@@ -177,7 +177,8 @@ class SoundColumn(Wrapper):
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
         if not self._seeks or len(region.shape) > 1:
             return super().read_region(rows, context, region)
-        (count,), channels = region.shape, [size or 0 for size in self.field.shape[1:]]
+        (count,) = region.shape
+        channels = [size or 0 for size in self.field.shape[1:]]
         out = context.empty((len(rows), count, *channels), _FLOAT32)
         with context.decoding():
             groups = list(by_number(rows))

@@ -91,7 +91,9 @@ class VideoColumn(Wrapper):
     def __init__(self, base: Column, settings: VideoSettings, rate: float | None, tile_steps: int) -> None:
         shape = None, *settings.size, 3 if settings.dtype == UINT8 else 1
         super().__init__(base, Field(settings.dtype, shape, "thwc", "video", rate=rate))
-        self.settings, self.encoded, self.decoder = settings, True, settings.decoder()
+        self.settings = settings
+        self.encoded = True
+        self.decoder = settings.decoder()
         self._tile_steps = tile_steps
 
     def read_rows(self, rows: Rows, context: ReadContext) -> list[EncodedVideo]:
@@ -104,7 +106,8 @@ class VideoColumn(Wrapper):
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
         boxes: list[Values] = [[]] * len(rows)
         for row, places in by_number(rows):
-            (video,), within = self.read_rows(np.array([row]), context), region.at(places)
+            (video,) = self.read_rows(np.array([row]), context)
+            within = region.at(places)
             within.check((*video.size(), self.field.shape[-1]))
             numbers = video.frame_numbers(np.add.outer(within.corners[:, 0], np.arange(region.shape[0])).ravel())
             images = blank_frames(len(numbers), video.index.appearance, context)
@@ -182,7 +185,8 @@ def video_column(base: Column, *, fps: float | None = None, max_pixels: int | No
     The field has the height, the width and the rate that all the videos share, unless they are too many to look at.
     """
     import_av()
-    settings, tile_steps = VideoSettings(fps, int(max_pixels or MAX_PIXELS)), 1
+    settings = VideoSettings(fps, int(max_pixels or MAX_PIXELS))
+    tile_steps = 1
     # If no video opens, each is an error of its own row.
     with contextlib.suppress(DataError):
         first = first_index(base, settings.max_pixels)

@@ -95,7 +95,8 @@ def _several_files(folder: str, paths: list[str]) -> Refusal:
 
 def _root(path: str, names: list[str], root_option: str | None) -> str:
     """Return the folder that has the images: that of `root=`, or one of those in which COCO's tools put them."""
-    folder, name = os.path.dirname(path), folders.stem(os.path.basename(path))
+    folder = os.path.dirname(path)
+    name = folders.stem(os.path.basename(path))
     # The images of instances_train2017.json lie in train2017.
     parts = [name, name.rpartition("_")[2], _task_and_split(path)[1]]
     inner = ["", "images", "JPEGImages", "data", *parts, *(f"images/{part}" for part in parts)]

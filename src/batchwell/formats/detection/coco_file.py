@@ -137,7 +137,8 @@ class _Annotation(NamedTuple):
 
 
 def _annotation(entry: dict[str, Any]) -> _Annotation:
-    box, points = _numbers("bbox", entry["bbox"]), _numbers("keypoints", entry.get("keypoints") or [])
+    box = _numbers("bbox", entry["bbox"])
+    points = _numbers("keypoints", entry.get("keypoints") or [])
     if len(box) != 4:
         raise ValueError(f"bbox has {len(box)} numbers. Give it the left, the top, the width and the height.")
     if len(points) % 3 or len(points) > 3 * MOST_KEYPOINTS:
@@ -146,7 +147,8 @@ def _annotation(entry: dict[str, Any]) -> _Annotation:
             f"{MOST_KEYPOINTS:,} points."
         )
     area = _numbers("area", entry.get("area") or box[2] * box[3])[0]
-    category, is_crowd = _whole_number(entry, "category_id"), _whole_number(entry, "iscrowd", 0) != 0
+    category = _whole_number(entry, "category_id")
+    is_crowd = _whole_number(entry, "iscrowd", 0) != 0
     return _Annotation(str(entry.get("id", "")), _identity(entry["image_id"]), box, points, category, is_crowd, area)
 
 

@@ -78,7 +78,8 @@ def _listed_images(path: str, root: str, image_folders: list[str]) -> dict[int, 
     @functools.cache
     def images_in(written: str) -> dict[str, str]:
         # A path often starts on another machine, or at a tool's folder, so its first parts are dropped until it fits.
-        parts, starts = written.split("/")[-_LONGEST_TAIL:], [os.path.dirname(path), root]
+        parts = written.split("/")[-_LONGEST_TAIL:]
+        starts = [os.path.dirname(path), root]
         attempts = [[joined(start, written) for start in [*starts, *image_folders]]]
         attempts += [["/".join([start, *parts[cut + 1 :]]) for start in starts] for cut in range(len(parts))]
         for attempt in attempts:
@@ -166,7 +167,9 @@ class LabelFiles:
 
         The splits are those given, or else the lists, or else the folders. Each has folders or lists of images.
         """
-        missing, by_folder, by_list = Missing(request.options), self.image_folders(root), _split_lists(root)
+        missing = Missing(request.options)
+        by_folder = self.image_folders(root)
+        by_list = _split_lists(root)
         splits = dict(given_splits or by_list or by_folder)
 
         @functools.cache

@@ -121,7 +121,8 @@ def _image_sizes(root: str, paths: TextColumn, options: Options) -> Rows:
     limit = options.max_pixels or MAX_PIXELS
     files = FileBytes(root, paths, limit)
     decoding = Decoding(shape=(None, None, 3), exif=options.exif is None or bool(options.exif), max_pixels=limit)
-    name, state = ["image sizes", root, paths.cache_key()], [files.cache_key(), repr(decoding)]
+    name = ["image sizes", root, paths.cache_key()]
+    state = [files.cache_key(), repr(decoding)]
     if (cached := index_cache.load_bytes(name, state)) is not None:
         return np.frombuffer(cached, np.int64).reshape(-1, 2)
 

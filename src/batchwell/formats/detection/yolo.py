@@ -62,7 +62,10 @@ def _numbers(words: list[str], keypoints: tuple[int, int]) -> tuple[float, ...]:
     if not math.isfinite(sum(numbers)):
         raise ValueError("the outline is not finite. Correct or remove it.")
     xs, ys = numbers[1::2], numbers[2::2]
-    left, top, right, bottom = min(xs), min(ys), max(xs), max(ys)
+    left = min(xs)
+    top = min(ys)
+    right = max(xs)
+    bottom = max(ys)
     return numbers[0], (left + right) / 2, (top + bottom) / 2, right - left, bottom - top
 
 

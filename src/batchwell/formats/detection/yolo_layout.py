@@ -156,7 +156,9 @@ def _entries(path: str, config: dict[Any, Any]) -> dict[str, list[str]]:
 def from_config(path: str, root: str | None, export: str | None = None) -> YoloLayout:
     """Read a `data.yaml` or an `obj.data`. If none of its paths exists, the splits are those found in `export`."""
     config, folder = _read_config(path), os.path.dirname(path)
-    entries, names, keypoints = _entries(path, config), _names(path, config), _keypoints(path, config)
+    entries = _entries(path, config)
+    names = _names(path, config)
+    keypoints = _keypoints(path, config)
     # The `path` is often that on another machine, or starts at the folder where a tool keeps all its data.
     top = config["path"] if isinstance(config.get("path"), str) else ""
     tried = [root] if root else [joined(folder, top), folder, f"{folder}/{os.path.basename(top)}"]

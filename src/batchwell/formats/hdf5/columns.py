@@ -119,7 +119,9 @@ class _DirectArray:
     storage: Storage
 
     def _column(self, table: Rows, chunks: tuple[int, ...], codecs: Sequence[Codec], fill: bytes | None) -> Column:
-        location, files, shape = self.location, FileSet([self.raw]), self.array.shape
+        location = self.location
+        files = FileSet([self.raw])
+        shape = self.array.shape
         grid = ChunkGrid(
             location.where, files, table, shape, chunks, self.dtype, codecs, row_axis=location.row_axis, fill=fill
         )
@@ -144,7 +146,8 @@ class _DirectArray:
 
     def contiguous(self) -> Column:
         shape, axis, dtype = self.array.shape, self.location.row_axis, self.dtype
-        size, written = math.prod(shape) * dtype.itemsize, self.array.get_storage_size()
+        size = math.prod(shape) * dtype.itemsize
+        written = self.array.get_storage_size()
         if size == 0:
             empty = (shape[axis], *shape[:axis], *shape[axis + 1 :], *dtype.shape)
             return ContiguousColumn(self.raw, self.location.name, 0, empty, dtype.base)
@@ -169,7 +172,9 @@ class _DirectArray:
         return self._column(table, (1,) * axis + shape[axis:], (), None)
 
     def chunked(self, chunks: tuple[int, ...]) -> Column:
-        shape, axis, filters = self.array.shape, self.location.row_axis, filters_of(self.creation)
+        shape = self.array.shape
+        axis = self.location.row_axis
+        filters = filters_of(self.creation)
         if len(chunks) != len(shape) or 0 in chunks:
             raise NeedsH5py("its chunks do not match its shape")
         if filters:
@@ -219,7 +224,8 @@ def member_columns(file: Hdf5File, array: h5py.Dataset, row_axis: int = 0) -> di
     """Return a column for each member of a compound array that can be part of a batch. They share one read."""
     location, element = _describe(file, array, row_axis)
     with reporting(location.where):
-        stored, heap = _stored_column(location, array.id, element), _heap(location, array, element)
+        stored = _stored_column(location, array.id, element)
+        heap = _heap(location, array, element)
 
     def below(compound: Element, path: tuple[str, ...]) -> dict[str, Column]:
         columns = {}

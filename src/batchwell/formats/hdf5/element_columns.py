@@ -194,7 +194,8 @@ class _FromHeap(_Variable):
 
     def __init__(self, base: Column, item: Element | None, heap: Heap) -> None:
         super().__init__(base, item)
-        self.heap_reader, self._starts = HeapReader([heap]), starts_of([base])
+        self.heap_reader = HeapReader([heap])
+        self._starts = starts_of([base])
 
     def _resolve(self, elements: Array, rows: Rows, context: ReadContext) -> Sequence[object]:
         dtype = _BYTE if self._item is None or self._item.stored is None else self._item.stored

@@ -106,7 +106,8 @@ def _compound(type_id: h5t.TypeID, address_size: int) -> Element:
     is_exact, growth = True, 0
     # HDF5 reports the offsets in memory, where a variable-length member has another size than in the file.
     for index in sorted(range(type_id.get_nmembers()), key=type_id.get_member_offset):
-        name, member_type = text_of(type_id.get_member_name(index)), type_id.get_member_type(index)
+        name = text_of(type_id.get_member_name(index))
+        member_type = type_id.get_member_type(index)
         try:
             member = _describe_type(member_type, address_size)
         except UnsupportedType:
@@ -154,7 +155,8 @@ def _describe_type(type_id: h5t.TypeID, address_size: int) -> Element:
     if category == h5t.VLEN:
         return _sequence(type_id, address_size)
     if category == h5t.ARRAY:
-        base, shape = _describe_type(type_id.get_super(), address_size), type_id.get_array_dims()
+        base = _describe_type(type_id.get_super(), address_size)
+        shape = type_id.get_array_dims()
         stored = None if base.stored is None else _repeated(base.stored, shape)
         return dataclasses.replace(base, converted=_repeated(base.converted, shape), stored=stored)
     try:

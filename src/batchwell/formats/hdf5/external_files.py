@@ -80,7 +80,8 @@ class ExternalFiles:
         """Add what `array` needs, and raise DataError if any of it is missing."""
         if depth > _MOST_NESTING:
             raise DataError(f"{where}: the virtual array is its own source, or nested too deeply. Rebuild it.")
-        creation, file = array.get_create_plist(), h5py.h5i.get_file_id(array)
+        creation = array.get_create_plist()
+        file = h5py.h5i.get_file_id(array)
         parent = os.path.abspath(os.fsdecode(file.name))
         self.filters.update(filters_of(creation))
         if creation.get_nfilters() and self.chunks is None:

@@ -133,7 +133,9 @@ class H5pyColumn(ArrayColumn):
         self, location: ArrayLocation, array: h5py.h5d.DatasetID, element: Element, storage: Storage, lists_chunks: bool
     ) -> None:
         """`lists_chunks` tells whether HDF5 says truly where the array's chunks lie."""
-        self._location, self._shape, self._stored = location, array.shape, library_dtype(element)
+        self._location = location
+        self._shape = array.shape
+        self._stored = library_dtype(element)
         self._sample = self._shape[: location.row_axis] + self._shape[location.row_axis + 1 :]
         field = Field(self._stored.base.newbyteorder("="), self._sample + self._stored.shape)
         super().__init__(
@@ -180,7 +182,8 @@ class H5pyColumn(ArrayColumn):
 
     def _check_alike(self, array: h5py.h5d.DatasetID) -> None:
         """Refuse an array that its owner has replaced, since an open file has no stamp. More rows do no harm."""
-        axis, shape = self._location.row_axis, array.shape or ()
+        axis = self._location.row_axis
+        shape = array.shape or ()
         fits = len(shape) == len(self._shape) and shape[axis] >= len(self)
         if not fits or shape[:axis] + shape[axis + 1 :] != self._sample or describe_array(array) != self._element:
             raise DataError(f"{self._location.where}: the array was resized or replaced after opening. Open it again.")
@@ -210,7 +213,8 @@ class H5pyColumn(ArrayColumn):
         return out
 
     def stored_layout(self) -> Layout:
-        chunks, axis = self._storage.chunks or (), self._location.row_axis
+        chunks = self._storage.chunks or ()
+        axis = self._location.row_axis
         return Layout(None, True) if self._block_rows > 1 else Layout(chunks[:axis] + chunks[axis + 1 :], False)
 
     @contextlib.contextmanager

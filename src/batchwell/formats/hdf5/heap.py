@@ -62,7 +62,8 @@ class Heap(NamedTuple):
         position = start + _HEADER_BYTES
         while position + _HEADER_BYTES <= end:
             if position + _HEADER_BYTES > start + len(window):
-                start, window = position, self.file.read(position, min(_WINDOW_BYTES, end - position))
+                start = position
+                window = self.file.read(position, min(_WINDOW_BYTES, end - position))
             index = int.from_bytes(window[position - start : position - start + 2], "little")
             size = self._size(window, position - start)
             if index == 0:
@@ -103,7 +104,8 @@ class HeapReader:
         if exceed_file:
             self._refuse_excess(references, owners, itemsize, locate)
 
-        out, starts = context.empty((total,), np.uint8), np.zeros(len(sizes), np.int64)
+        out = context.empty((total,), np.uint8)
+        starts = np.zeros(len(sizes), np.int64)
         items, free = self._walk(owners, collections, indices, sizes, out, starts, locate)
         ranges = kernels.remaining_ranges(items, owners, starts)
         if free:

@@ -33,7 +33,8 @@ _COPIED = -1
 @brief_kernel
 def measure(heaps: Rows, owners: Rows, lengths: Rows, itemsize: int, limit: int) -> tuple[Rows, int, int, bool]:
     """Return the items' sizes, their sum, the first that is too large or -1, and whether some outweigh their file."""
-    sizes, claimed = np.empty(len(lengths), np.int64), np.zeros(len(heaps), np.int64)
+    sizes = np.empty(len(lengths), np.int64)
+    claimed = np.zeros(len(heaps), np.int64)
     total, crowded = 0, False
     for place in range(len(lengths)):
         file_size = heaps[owners[place], _FILE_SIZE]
@@ -65,7 +66,8 @@ def plan_walks(
     count = len(sizes)
     walks, items = np.zeros((count, _STOP + 1), np.int64), np.zeros((_OFFSET + 1, count), np.int64)
     # With the files laid end to end, one number names a collection.
-    shifts, addresses = np.zeros(len(heaps), np.int64), np.zeros(count, np.int64)
+    shifts = np.zeros(len(heaps), np.int64)
+    addresses = np.zeros(count, np.int64)
     for owner in range(1, len(heaps)):
         shifts[owner] = shifts[owner - 1] + heaps[owner - 1, _FILE_SIZE]
     by_index = sorted_order(indices)
@@ -116,7 +118,9 @@ def walk_windows(
 
     Return how much of `out` is still free, and a damaged item's place or -1.
     """
-    source, target, used = np.int64(windows.ctypes.data), np.int64(out.ctypes.data), 0
+    source = np.int64(windows.ctypes.data)
+    target = np.int64(out.ctypes.data)
+    used = 0
     for number in chosen:
         walk = walks[number]
         position, end, first = walk[_AT], walk[_END], walk[_FIRST]

@@ -104,7 +104,8 @@ class _Hdf5Reader(TreeReader):
 
     def describe_array(self, node: Node, unread: list[str]) -> list[ArrayInfo]:
         array = node.value
-        axis, dimensions = conventions.default_row_axis(array), conventions.dimension_names(array, self._dimensions)
+        axis = conventions.default_row_axis(array)
+        dimensions = conventions.dimension_names(array, self._dimensions)
         try:
             element = describe_array(array.id)
         except UnsupportedType as error:
@@ -120,7 +121,9 @@ class _Hdf5Reader(TreeReader):
         return cf_decoded(column, self.where, absolute(node.path), encoding, self.request.options.unpack)
 
     def rows_of(self, array: ArrayInfo, name: str) -> Column:
-        path, member, axis = array.array_path, array.member, array.row_axis or 0
+        path = array.array_path
+        member = array.member
+        axis = array.row_axis or 0
         stored = find(self._root, path)
         if member:
             if (path, axis) not in self._compounds:

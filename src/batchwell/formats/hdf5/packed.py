@@ -133,9 +133,12 @@ class _InPlace(Wrapper):
 
     def __init__(self, base: Column, field: Field, references: Column, heap: Heap) -> None:
         super().__init__(base, field)
-        self._references, self._heap, self._files = references, HeapReader([heap]), FileSet([heap.file])
+        self._references = references
+        self._heap = HeapReader([heap])
+        self._files = FileSet([heap.file])
         self._shapes = np.column_stack([cast(Rows, base.sizes_on_axis(axis)) for axis in range(len(field.shape))])
-        self._offsets, self._is_remote = np.full(len(base), -1), base.is_remote()
+        self._offsets = np.full(len(base), -1)
+        self._is_remote = base.is_remote()
 
     @functools.cached_property
     def _by_collection(self) -> tuple[Array, Rows, Rows]:
@@ -150,7 +153,8 @@ class _InPlace(Wrapper):
         if len(unknown):
             references, order, collections = self._by_collection
             wanted = np.unique(references["collection"][unknown])
-            firsts, stops = np.searchsorted(collections, wanted), np.searchsorted(collections, wanted, side="right")
+            firsts = np.searchsorted(collections, wanted)
+            stops = np.searchsorted(collections, wanted, side="right")
             neighbours = order[rows_of_runs(firsts, stops - firsts)]
             shapes = self._shapes[neighbours]
             if shapes.min() < 0 or (shapes.prod(axis=1, dtype=float) != references["length"][neighbours]).any():
@@ -237,7 +241,8 @@ def _images(files: Column, described: PackedField, stored: PackedImages, request
     from batchwell.codecs.decoding import MAX_PIXELS
     from batchwell.formats.columns.images import image_column
 
-    name, kind = described.name, described.kind or "image"
+    name = described.name
+    kind = described.kind or "image"
     # A file may not lift the limit that guards against it.
     options: dict[str, object] = {"exif": stored.exif, "max_pixels": min(stored.max_pixels, MAX_PIXELS)}
     if not stored.convert:

@@ -49,7 +49,8 @@ class MatrixWriter:
     """Fills the group `path` with the rows of `parts` end to end. They may come in any order."""
 
     def __init__(self, file: h5py.File, path: str, parts: Sequence[MatrixToPack]) -> None:
-        field, counts = parts[0].field, np.concatenate([part.entry_counts() for part in parts])
+        field = parts[0].field
+        counts = np.concatenate([part.entry_counts() for part in parts])
         self._offsets = offsets_of(counts)
         group = file.create_group(path)
         group.attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0"})

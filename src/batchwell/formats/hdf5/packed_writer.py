@@ -167,7 +167,9 @@ class _VaryingWriter(_FlatWriter):
     """Writes samples whose shapes vary as flat arrays, with their shapes in a dimension scale."""
 
     def __init__(self, file: h5py.File, name: str, field: Field, length: int) -> None:
-        self._dtype, self._rank, self._source = _storable(field.dtype), len(field.shape), name
+        self._dtype = _storable(field.dtype)
+        self._rank = len(field.shape)
+        self._source = name
         self._no_sample = np.empty([size or 0 for size in field.shape], self._dtype)
         super().__init__(file, name, self._dtype, length)
         self._scales = file.create_group(f"{packed_format.EXTRAS_GROUP}/{name}")

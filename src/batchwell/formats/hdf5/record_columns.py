@@ -69,10 +69,13 @@ class _RecordColumn(FileColumn):
         self._file, self._paths, self._element, self._storage = file, paths, element, storage
         self.raw_files = None if raw is None else FileSet([raw])
         self._joined: ConcatColumn | None = None  # After a merge, it has a part for each of `raw_files`.
-        self._stamps, self.shapes, self._unwritten = index["files"].tolist(), index["shapes"], index["unwritten"]
+        self._stamps = index["files"].tolist()
+        self.shapes = index["shapes"]
+        self._unwritten = index["unwritten"]
         stored = library_dtype(element) if raw is None or element.stored is None else element.stored
         self._dtype = item_form(element, stored)[0]
-        first, alike = self.shapes[0].tolist(), (self.shapes == self.shapes[0]).all(axis=0)
+        first = self.shapes[0].tolist()
+        alike = (self.shapes == self.shapes[0]).all(axis=0)
         shape = tuple(size if same else None for size, same in zip(first, alike, strict=True))
         super().__init__(file, Field(self._dtype.newbyteorder("="), shape), len(paths), paths.fingerprint())
         self._shape = None if None in shape else tuple(first)
@@ -193,7 +196,9 @@ class _RecordColumn(FileColumn):
         merged.offsets = np.concatenate([part.offsets for part in columns])
         shape = shared_shape(part.field.shape for part in columns)
         if None in shape:
-            merged.field, merged._shape, merged.fixed_bytes = Field(self.field.dtype, shape), None, 0
+            merged.field = Field(self.field.dtype, shape)
+            merged._shape = None
+            merged.fixed_bytes = 0
             merged.shapes = np.concatenate([np.broadcast_to(part.shapes, (len(part), len(shape))) for part in columns])
             merged._counts = merged.shapes.prod(axis=1)
         return merged.read
@@ -265,7 +270,8 @@ def _spot_check(raw: File, root: h5py.File, index: Mapping[str, Array], paths: T
     offsets = index["offsets"]
     for row in [*np.flatnonzero(offsets > 0)[:1], *np.flatnonzero(offsets == CHUNKED)[:1]]:
         array = h5py.h5d.open(root.id, bytes_of(paths.at(row)))
-        element, creation = describe_array(array), array.get_create_plist()
+        element = describe_array(array)
+        creation = array.get_create_plist()
         assert element.stored is not None
         if offsets[row] > 0 and array.shape:
             SpotCheck(raw, array, element, element.stored).contiguous(int(offsets[row]))
@@ -303,7 +309,8 @@ def record_column(file: Hdf5File, index: Mapping[str, Array], paths: TextColumn)
     model_path = paths.at(int(index["model"]))
     with file.opened() as root, reporting(f"{file.name}, {model_path}"):
         first = h5py.h5d.open(root.id, bytes_of(model_path))
-        element, storage = describe_array(first), storage_of(first.get_create_plist())
+        element = describe_array(first)
+        storage = storage_of(first.get_create_plist())
         raw, reason = None, str(index["reason"]) or None
         try:
             raw = _direct_file(file, root, index, paths, first, element)

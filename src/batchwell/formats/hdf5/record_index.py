@@ -94,8 +94,11 @@ class RecordIndexer:
         self._reason = ""
 
     def _start(self, array: h5py.h5d.DatasetID) -> None:
-        self._first, self._type, self._element = _record_name(array), array.get_type().copy(), _describe(array)
-        self._first_shape, self._file_name = array.shape or (), h5py.h5f.get_name(array)
+        self._first = _record_name(array)
+        self._type = array.get_type().copy()
+        self._element = _describe(array)
+        self._first_shape = array.shape or ()
+        self._file_name = h5py.h5f.get_name(array)
         self._form, self._model = self._form_of(self._element), len(self._offsets)
         self._buffer = np.zeros(_TINY_BYTES, np.uint8)
 
@@ -148,7 +151,8 @@ class RecordIndexer:
     def _locate(
         self, array: h5py.h5d.DatasetID, shape: tuple[int, ...], inner: tuple[int, ...], itemsize: int, alike: bool
     ) -> int:
-        file, size = h5py.h5f.get_name(array), math.prod(shape) * itemsize
+        file = h5py.h5f.get_name(array)
+        size = math.prod(shape) * itemsize
         if file not in self._files:
             self._files[file] = LOCAL.stat(os.fsdecode(file)) if os.path.isfile(file) else Stamp(0, ())
         if size == 0:
@@ -209,7 +213,8 @@ class RecordIndexer:
 
     def finish(self) -> dict[str, Array]:
         """Return the index."""
-        offsets, shapes = np.array(self._offsets, np.int64), self._all_shapes()
+        offsets = np.array(self._offsets, np.int64)
+        shapes = self._all_shapes()
         index: dict[str, Array] = {
             "shapes": shapes[:1].copy() if (shapes == shapes[:1]).all() else shapes,
             "offsets": offsets,

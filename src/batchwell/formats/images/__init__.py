@@ -208,13 +208,15 @@ def describe(location: Location, request: Request[Options]) -> Source:
     root = str(location.value)
     if not location.is_folder():
         return describe_together([location], request)
-    classes, with_labels = _given_classes(request, root), request.wants("label")
+    classes = _given_classes(request, root)
+    with_labels = request.wants("label")
     tree, others = _scanned(root, request)
     if not tree.images and not tree.folders:
         if request.only_schema:
             return Source(root, "folder", Table({}))
         raise _no_images(root, others)
-    is_checked, drops = not (request.format_given or request.only_schema), request.options.missing == "drop"
+    is_checked = not (request.format_given or request.only_schema)
+    drops = request.options.missing == "drop"
     transcripts = [path for path in others if path.endswith(librispeech.TRANSCRIPT_SUFFIX)]
     if is_checked and transcripts and tree.kind == "audio":
         tables, absent = librispeech.utterance_tables(root, list(tree.files()), transcripts, request)
@@ -270,7 +272,8 @@ def describe_files(images: list[str], rest: list[str], request: Request[LabelOpt
     others = [
         path.removeprefix(shared) for path in rest if not (is_left_by_tools(os.path.basename(path)) or path in above)
     ]
-    classes, tree = _given_classes(request, root), tree_of(root, paths, kinds[0])
+    classes = _given_classes(request, root)
+    tree = tree_of(root, paths, kinds[0])
     if not request.format_given:
         belonging.refuse_unread_samples(root, others, -1, len(paths), tree.kind)
         belonging.refuse_pairs(tree, classes)

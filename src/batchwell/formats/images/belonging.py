@@ -91,7 +91,8 @@ def _pairs_refusal(tree: Folder, folder: Folder, firsts: Iterable[str], second: 
     """Refuse files that pair, and offer the patterns of one pair. Its paths start at `folder`."""
     firsts = list(itertools.islice(firsts, _PROBED_NAMES))
     first = next((path for path in firsts if _numbers_in(path)[:1] == _numbers_in(second)[:1]), firsts[0])
-    start, shared = _folder_pattern(tree, folder.prefix), _shared_part(_stem(first), _stem(second))
+    start = _folder_pattern(tree, folder.prefix)
+    shared = _shared_part(_stem(first), _stem(second))
     in_both = [name for name in first.split("/")[1:-1] if name in second.split("/") and not is_split(name)]
     marks = {name: f"{{folder{depth}}}" for depth, name in enumerate(in_both, 1)}
 

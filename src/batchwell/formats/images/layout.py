@@ -137,7 +137,8 @@ def _affixed_splits(names: list[str]) -> list[str]:
     """Return names such as seg_train and seg_test, with seg_pred beside them, but not train_station and test_tube."""
     rests = {name: tuple(_LONG_WORD.findall(affix[0].lower())) for name in names if (affix := split_affix(name))}
     shared = {rest for rest, count in Counter(rests.values()).items() if count > 1}
-    splits, marks = [name for name, rest in rests.items() if rest in shared], set().union(*shared)
+    splits = [name for name, rest in rests.items() if rest in shared]
+    marks = set().union(*shared)
     return splits + [name for name in names if name not in splits and marks & set(_LONG_WORD.findall(name.lower()))]
 
 

@@ -32,7 +32,8 @@ _LARGEST_TRANSCRIPT = 1 << 24
 
 def _entries(root: str, transcript: str) -> list[tuple[str, str]]:
     """Return the path without its extension, and the text, of each utterance in a chapter's transcript."""
-    path, folder = os.path.join(root, transcript), transcript[: transcript.rfind("/") + 1]
+    path = os.path.join(root, transcript)
+    folder = transcript[: transcript.rfind("/") + 1]
     content = read_small(path, _LARGEST_TRANSCRIPT)
     try:
         lines = content.decode(json.detect_encoding(content)).splitlines()
@@ -82,7 +83,8 @@ def utterance_tables(
     for row, path in enumerate(sounds):
         rows_of.setdefault(_split_of(path), []).append(row)
     training = np.array([row for split, rows in rows_of.items() if is_training(split) for row in rows], np.int64)
-    paths, stems = TextColumn(sounds), [path.rpartition(".")[0] for path in sounds]
+    paths = TextColumn(sounds)
+    stems = [path.rpartition(".")[0] for path in sounds]
     columns: dict[str, Column] = {
         "audio": media_files(root, paths, request, "audio", "audio", training),
         "text": TextColumn(map(texts.__getitem__, stems)),

@@ -58,7 +58,9 @@ def find_lists(root: str, layout: FolderLayout, others: Sequence[str]) -> list[S
     splits = {path: split for path in others if (split := _split_of(path))}
     if not 0 < len(splits) <= _MOST_LISTS:
         return []
-    lists, prefix, keys = [], layout.top.prefix, set(map(_key, layout.files()))
+    lists = []
+    prefix = layout.top.prefix
+    keys = set(map(_key, layout.files()))
     for path in in_natural_order(list(splits)):
         with open_binary(f"{root}/{path}") as file:
             head = file.read(_HEAD_BYTES)

@@ -51,7 +51,8 @@ def names_at(where: str, tree: Tree, path: NodePath) -> tuple[str, ...] | None:
     if tree.is_group(node) and (index := tree.text(node, "_index")):
         node = tree.below(node, parts_of(index))
     if tree.is_group(node) and tree.text(node, "encoding-type") == "categorical":
-        categories, codes = names_at(where, tree, (*path, *parts_of(index), "categories")), tree.below(node, ("codes",))
+        categories = names_at(where, tree, (*path, *parts_of(index), "categories"))
+        codes = tree.below(node, ("codes",))
         if categories is None or not tree.is_array(codes) or len(codes.shape or ()) != 1 or codes.size > _MOST_NAMES:
             return None
         by_code = dict(enumerate(categories))

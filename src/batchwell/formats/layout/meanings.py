@@ -48,7 +48,8 @@ def _summary(values: np.ndarray) -> str:
             checksum = digest(values.astype(np.float32) + 0)  # adding 0 turns -0.0 into 0.0
     else:
         texts = list(map(as_text, values.tolist()))
-        ends, checksum = [repr(texts[0]), repr(texts[-1])], digest("\0".join(texts))
+        ends = [repr(texts[0]), repr(texts[-1])]
+        checksum = digest("\0".join(texts))
     return f"{ends[0]} to {ends[1]} ({len(values):,} values, digest {checksum[:8]})"
 
 

@@ -235,7 +235,8 @@ def _without_repeats(places: dict[NodePath, tuple[str, NodePath]]) -> dict[NodeP
         for path, (split, rest) in places.items()
         if rest and (affix := split_affix(rest[-1])) and affix[1].lower() == split.lower()
     }
-    counts, taken = Counter(rest for _, rest in shorter.values()), set(places.values())
+    counts = Counter(rest for _, rest in shorter.values())
+    taken = set(places.values())
     return places | {path: place for path, place in shorter.items() if counts[place[1]] > 1 and place not in taken}
 
 

@@ -106,7 +106,8 @@ class Offsets:
     def column(self, array: ArrayInfo, items: Column) -> Column:
         """Return the rows of an array that `applied` has cut, given the column of its items."""
         assert array.offsets is not None
-        offsets, where = self._read(array.offsets), f"{self._where}, {absolute(array.offsets)}"
+        offsets = self._read(array.offsets)
+        where = f"{self._where}, {absolute(array.offsets)}"
         if len(offsets) == array.length:
             offsets = np.insert(offsets, 0, 0)
         stored_shape = self._tree.find(array.array_path).shape

@@ -76,7 +76,8 @@ def record_names(records: RecordGroups) -> Column:
 
 def field_origins(where: str, tree: Tree, records: RecordGroups, request: Request[object]) -> dict[str, FieldOrigin]:
     """Return what each field takes from the records. Every array is a field, as is any attribute that is asked for."""
-    names, first = short_names(records.arrays), tree.find(parts_of(records.paths[0]))
+    names = short_names(records.arrays)
+    first = tree.find(parts_of(records.paths[0]))
     if request.fields is None and not names:
         if not first.attrs:
             raise DataError(f"{where}: the record {records.paths[0]!r} is empty. Check the pattern in records=.")

@@ -111,7 +111,8 @@ def _contents_of(tree: Tree, path: NodePath) -> _Contents:
 
 def _all_arrays(tree: Tree, paths: Sequence[str], probed: set[NodePath]) -> list[NodePath]:
     """Add the arrays that only some records hold. Only a record with more children than usual is looked into."""
-    arrays, usual_count = set(probed), len({path[:1] for path in probed})
+    arrays = set(probed)
+    usual_count = len({path[:1] for path in probed})
     if len(paths) > _PROBED_RECORDS and () not in probed:
         larger = (path for path in paths if tree.child_count(path) > usual_count)
         for path in itertools.islice(larger, _MOST_LOOKED_INTO):
@@ -285,7 +286,8 @@ class Survey:
 
     def _refuse_rivals(self, largest: _Family, main: list[_Family]) -> None:
         """Refuse numbered groups within the records, and other groups that could be records as well."""
-        first, usual_arrays = largest.probes()[0], self._first_contents(largest)
+        first = largest.probes()[0]
+        usual_arrays = self._first_contents(largest)
         inner = _families_of(first, self._tree.child_names(self._tree.find(first)))
         if inner and all(len(family.names) > 1 and self._are_records(family) for family in inner):
             choices: list[Choice] = [({"records": f"{_all_in(largest.parent)}/*"}, "a row for each inner group")]

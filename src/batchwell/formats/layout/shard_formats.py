@@ -107,7 +107,8 @@ class ShardFormat(ABC):
     def _shards_in(self, folder: str) -> tuple[list[str], list[str]]:
         """Return the paths of a folder's shards, and the names of its other files."""
         data, others = folder_files(folder, despite_images=True)
-        names, at_once = _candidates(others), folder_in_store(folder)[0].files_at_once
+        names = _candidates(others)
+        at_once = folder_in_store(folder)[0].files_at_once
         are_shards = concurrently(self.is_shard, [os.path.join(folder, name) for name in names], at_once)
         # A file that is named like a shard is one, even if its start is damaged.
         kinds = {_without_numbering(name) for name, is_shard in zip(names, are_shards, strict=True) if is_shard}
@@ -120,7 +121,9 @@ class ShardFormat(ABC):
 
     def describe_together(self, locations: Sequence[Location], request: Request[Any]) -> Source:
         """Return the rows of some shards, in the order given."""
-        sources, shards, skipped = paths_of(locations), list[str](), list[str]()
+        sources = paths_of(locations)
+        shards = list[str]()
+        skipped = list[str]()
         for location, path in zip(locations, sources, strict=True):
             inside, others = self._shards_in(path) if holds_files(location) else ([path], [])
             shards += inside

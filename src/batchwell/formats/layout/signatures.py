@@ -144,7 +144,8 @@ def refuse_versioned_table(folder: str, entry: str) -> None:
 
 def family_member(path: Path) -> str | None:
     """Say how to open the HDF5 family that `path` is a part of. Return None if it is not."""
-    folder, name = os.path.join(path.parent, "").replace("%", "%%"), path.name.replace("%", "%%")
+    folder = os.path.join(path.parent, "").replace("%", "%%")
+    name = path.name.replace("%", "%%")
     patterns = [
         folder + name[: number.start()] + counter + name[number.end() :]
         for number in re.finditer("[0-9]+", name)

@@ -110,7 +110,8 @@ class TreeReader(ABC):
 
     def record_columns(self, records: RecordGroups, origins: Mapping[str, FieldOrigin]) -> dict[str, Column]:
         """Return a column with a row for each record, for each field. A format may have a faster way."""
-        columns, places = {}, [f"{self.where}, /{path}" for path in records.paths]
+        columns = {}
+        places = [f"{self.where}, /{path}" for path in records.paths]
         for name, origin in origins.items():
             parts = [self._of_record(parts_of(path), origin, name) for path in records.paths]
             if origin.attribute is None:

@@ -145,11 +145,13 @@ def _numbers(table: Table, name: str, root: str) -> Array:
 def _whole_episodes(table: Table, episodes: list[Episode], root: str, drops: bool) -> tuple[Table, list[Episode]]:
     """Return the rows of the episodes that have as many as the metadata says, and those episodes."""
     numbers = _numbers(table, "episode_index", root)
-    order, wanted = np.argsort(numbers, kind="stable"), [episode.number for episode in episodes]
+    order = np.argsort(numbers, kind="stable")
+    wanted = [episode.number for episode in episodes]
     starts, stops = (np.searchsorted(numbers[order], wanted, side) for side in ("left", "right"))
     is_whole = stops - starts == [episode.length for episode in episodes]
     if not (drops or is_whole.all()):
-        episode, count = episodes[is_whole.argmin()], (stops - starts)[is_whole.argmin()]
+        episode = episodes[is_whole.argmin()]
+        count = (stops - starts)[is_whole.argmin()]
         raise DataError(
             f"{episode.data_path}: episode {episode.number} has {count:,} rows, but its length is {episode.length:,}. "
             f"Restore the file from its source, {_DROP}."
@@ -213,7 +215,8 @@ def _lineage(metadata: Metadata, episodes: list[Episode], root: str) -> Column:
 
 def _with_splits(table: Table, metadata: Metadata, episodes: list[Episode], root: str) -> Source:
     """Return the source in which each split has the rows of its episodes."""
-    numbers, edges = [episode.number for episode in episodes], offsets_of([episode.length for episode in episodes])
+    numbers = [episode.number for episode in episodes]
+    edges = offsets_of([episode.length for episode in episodes])
     spans = {
         name: range(*edges[np.searchsorted(numbers, [span.start, span.stop])].tolist())
         for name, span in metadata.splits.items()
@@ -225,7 +228,8 @@ def _with_splits(table: Table, metadata: Metadata, episodes: list[Episode], root
 
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the frames of a dataset. Of its videos, only the first of each camera is read."""
-    root, drops = _root_of(os.fspath(location.path or "")), request.options.missing == "drop"
+    root = _root_of(os.fspath(location.path or ""))
+    drops = request.options.missing == "drop"
     if request.options.fps is not None:
         raise TypeError("fps= has no meaning for LeRobot, whose rows are its frames. Space the offsets of windows().")
     metadata, known = read_metadata(root), dict[str, bool]()

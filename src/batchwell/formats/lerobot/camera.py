@@ -48,7 +48,8 @@ class Camera(Column):
         self, root: str, takes: Sequence[Take], edges: Rows, fps: float, problems: Mapping[int, str], max_pixels: int
     ) -> None:
         places = {path: place for place, path in enumerate(dict.fromkeys(take.path for take in takes))}
-        self._root, self._names = root, TextColumn(path.removeprefix(os.path.join(root, "")) for path in places)
+        self._root = root
+        self._names = TextColumn(path.removeprefix(os.path.join(root, "")) for path in places)
         self._files = FileBytes(root, self._names, max_pixels)
         self._file_numbers = np.array([places[take.path] for take in takes], np.int64)
         self._seconds = np.array([take.seconds or (0, math.inf) for take in takes], np.float64)
@@ -57,8 +58,10 @@ class Camera(Column):
         self._first_frames = np.full(len(takes), -1)
         # Declared shapes are often in another order, or wrong.
         index = first_index(self._files, max_pixels)
-        (dtype, channels), size = pixel_type(index.appearance), index.appearance.upright_size()
-        self._settings, self._codec = VideoSettings(None, max_pixels, dtype, size), index.codec
+        dtype, channels = pixel_type(index.appearance)
+        size = index.appearance.upright_size()
+        self._settings = VideoSettings(None, max_pixels, dtype, size)
+        self._codec = index.codec
         self._group_length, self.key_distance = group_length(index), index.key_distance
         self.field = Field(dtype, (*size, channels), "hwc", "image")
 
@@ -84,7 +87,8 @@ class Camera(Column):
 
     def _matched(self, episode: int, index: VideoIndex) -> int:
         """Return an episode's first frame, or raise DataError unless its frames and its rows agree."""
-        where, length = self.locate(int(self.edges[episode])), int(np.diff(self.edges[episode : episode + 2])[0])
+        where = self.locate(int(self.edges[episode]))
+        length = int(np.diff(self.edges[episode : episode + 2])[0])
         if episode in self._problems:
             raise DataError(f"{where}: {self._problems[episode]} {_FIX}")
         # The last of these is the end of the file.

@@ -48,7 +48,9 @@ def _unlisted(path: str) -> DataError:
 
 def _entry_of(path: str) -> ShardEntry:
     """Return what the nearest index says of a shard."""
-    shard, child, folder = _SHARD.fullmatch(path), path, os.path.dirname(path)
+    shard = _SHARD.fullmatch(path)
+    child = path
+    folder = os.path.dirname(path)
     while shard and folder != child:
         if _is_index(index := os.path.join(folder, INDEX)):
             if entry := read_index(index).get(shard[1]):

@@ -134,7 +134,8 @@ def _pil_parts(data: Bytes) -> tuple[str, tuple[int, int], Bytes]:
     """Return the mode, the width and height, and the raw pixels of an image that is stored as Pillow holds it."""
     width, height, mode_size = _PIL_HEADER.unpack_from(data.data)
     pixel_start = _PIL_HEADER.size + mode_size
-    mode, pixels = data[_PIL_HEADER.size : pixel_start].tobytes().decode("ascii"), data[pixel_start:]
+    mode = data[_PIL_HEADER.size : pixel_start].tobytes().decode("ascii")
+    pixels = data[pixel_start:]
     dtype, bands = ("u1", ()) if mode == "1" else _PIL_MODES[mode]
     row_bytes = (width + 7) // 8 if mode == "1" else width * math.prod(bands) * np.dtype(dtype).itemsize
     if len(pixels) != height * row_bytes:
@@ -151,7 +152,8 @@ def _pil_pixels(wanted: str | None, max_pixels: int, field: Field | None, data: 
         raise ValueError(error) from None
     if mode == "1":
         bits = np.unpackbits(pixels.reshape(height, (width + 7) // 8), axis=1, count=width)
-        mode, pixels = "L", (bits * np.uint8(255) if wanted else bits).ravel()
+        mode = "L"
+        pixels = (bits * np.uint8(255) if wanted else bits).ravel()
     dtype, bands = _PIL_MODES[mode]
     array = pixels.view(dtype).reshape(height, width, *bands)
     if wanted not in (None, mode):
@@ -183,7 +185,8 @@ def _first(base: Column, decode: Callable[[Bytes], Any]) -> Any:
 
 def _pil_column(base: Column, request: Request[MediaOptions], name: str) -> Column:
     """Return ordinary pictures as RGB, and masks and deeper images as the first is stored, unless a mode is given."""
-    mode, max_pixels = request.options.mode, request.options.max_pixels or MAX_PIXELS
+    mode = request.options.mode
+    max_pixels = request.options.max_pixels or MAX_PIXELS
     kind = "mask" if is_mask(name, request) else "image"
     first = _first(base, functools.partial(_pil_pixels, None, max_pixels, None))
     is_as_stored = kind == "mask" or mode == "unchanged" or (mode is None and first.dtype != UINT8)

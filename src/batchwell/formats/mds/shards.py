@@ -99,7 +99,8 @@ class MdsShards(Shards):
         self._entries, self.columns = entries, entries[0].columns
         for entry in entries:
             if entry.columns != self.columns:
-                ours, theirs = _described_columns(entry), _described_columns(entries[0])
+                ours = _described_columns(entry)
+                theirs = _described_columns(entries[0])
                 raise DataError(
                     f"{entry.plain.path}: the columns are {ours}, but {entries[0].plain.path} has {theirs}. Open each "
                     "folder by itself, and join them with batchwell.concat."
@@ -124,7 +125,8 @@ class MdsShards(Shards):
         return _sample_edges(np.frombuffer(file.read(0, 4 * (entry.length + 2)), np.uint8), entry, file.path)
 
     def read(self, rows: Rows, context: ReadContext) -> RecordBytes:
-        pieces, spans = self._pieces(rows), np.empty((2, len(rows)), np.int64)
+        pieces = self._pieces(rows)
+        spans = np.empty((2, len(rows)), np.int64)
         if not self._has_compressed:
             counts = pieces.entries[1:] - pieces.entries[:-1]
             spans[:, pieces.slots] = pieces.positions[:-1].repeat(counts), pieces.positions[1:].repeat(counts)

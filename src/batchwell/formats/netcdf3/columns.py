@@ -74,8 +74,10 @@ class VariableColumn(ArrayColumn):
         return VariableColumn, self.files[0].store, self._stored, self._shape, self._strides, self._row_stride
 
     def merge(self, parts: Sequence[Column]) -> Read:
-        variables, starts = cast("Sequence[VariableColumn]", parts), starts_of(parts)
-        files, shifts = FileSet(variable.files[0] for variable in variables), -starts[:-1]
+        variables = cast("Sequence[VariableColumn]", parts)
+        starts = starts_of(parts)
+        files = FileSet(variable.files[0] for variable in variables)
+        shifts = -starts[:-1]
         offsets = np.array([variable.offset for variable in variables], np.int64)
 
         def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:

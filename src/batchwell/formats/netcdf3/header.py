@@ -149,7 +149,8 @@ def _placed(entries: Sequence[_Entry], record_count: int, file_size: int) -> lis
         if entry.has_records:
             strides[0] = record_size
         dtype = np.dtype("S1" if entry.typecode == "c" else entry.dtype)
-        dimensions, attrs = tuple(map(_name, entry.dimensions)), _attributes(entry.attrs)
+        dimensions = tuple(map(_name, entry.dimensions))
+        attrs = _attributes(entry.attrs)
         variable = Variable(_name(entry.name), dimensions, shape, dtype, attrs, int(entry.offset), tuple(strides))
         variables.append(variable)
     return variables

@@ -28,7 +28,9 @@ class _Array:
 
     def __init__(self, file: File, variable: Variable) -> None:
         self.file, self.variable, self.attrs = file, variable, variable.attrs
-        self.shape, self.size, self.dtype = variable.shape, variable.size, variable.dtype.newbyteorder("=")
+        self.shape = variable.shape
+        self.size = variable.size
+        self.dtype = variable.dtype.newbyteorder("=")
 
     def __getitem__(self, whole: tuple[()]) -> Array:
         values: Array = VariableColumn(self.file, self.variable, None).read(np.zeros(1, np.int64), ReadContext())[0]

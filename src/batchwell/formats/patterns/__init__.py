@@ -182,7 +182,8 @@ def _pair(
         leave_out(later, np.flatnonzero(uses == 0), patterns[0])
         values = dict(rows.values)
         if len(paired := np.flatnonzero(partners >= 0)) < len(partners):
-            files, partners = [_take(paths, paired) for paths in files], partners[paired]
+            files = [_take(paths, paired) for paths in files]
+            partners = partners[paired]
             values = {name: _take(texts, paired) for name, texts in values.items()}
         files.append(_take(later.paths, partners))
         values |= {name: _take(texts, partners) for name, texts in later.values.items() if name not in values}
@@ -246,7 +247,8 @@ def _label_column(root: str, name: str, rows: Matches, classes: Classes | None) 
 
 def _name_columns(root: str, rows: Matches, request: Request[Options]) -> dict[str, Column]:
     """Return a column for each name, by the label rules. `id` is text unless it is given classes."""
-    names, option = [name for name in rows.values if name != _SPLIT], request.options.classes
+    names = [name for name in rows.values if name != _SPLIT]
+    option = request.options.classes
     texts = columns_named(request.options.text, "text", names, root)
     if not isinstance(option, Mapping | None):
         labels = ["label"] if "label" in names else [name for name in names if name not in {*texts, _ID}]
@@ -268,7 +270,8 @@ def describe(location: Location, request: Request[Options]) -> Source:
     if origins := {divided(pattern.text)[0] for pattern in patterns if is_url(pattern.text)}:
         if len(origins) > 1 or not all(is_url(pattern.text) for pattern in patterns):
             raise ValueError("The patterns must lie in one bucket or on one host. Open each, and use batchwell.zip.")
-        patterns, root = [Pattern(pattern.field, divided(pattern.text)[1]) for pattern in patterns], origins.pop()
+        patterns = [Pattern(pattern.field, divided(pattern.text)[1]) for pattern in patterns]
+        root = origins.pop()
     else:
         root = _root(request.options.root)
     try:

@@ -156,7 +156,9 @@ class _Search:
     """Walks the folders of one pattern, and remembers how near it came to a match."""
 
     def __init__(self, root: str, pattern: Pattern, greedy: bool) -> None:
-        self._root, self._pattern, self._reading = root, pattern, 0 if greedy else 1
+        self._root = root
+        self._pattern = pattern
+        self._reading = 0 if greedy else 1
         self._parts: dict[tuple[str, ...], _Part] = {}
         self._nearest: tuple[int, str] = 0, pattern.start
         # Whether some folder's name can be divided in two ways.

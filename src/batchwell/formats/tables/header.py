@@ -142,7 +142,8 @@ class HeaderFinder:
         if _usual_headings(cells) or any(not (is_missing(cell) or NUMERIC.fullmatch(cell)) for cell in above_numbers):
             return True
         for place in (place for place in self.image_columns if place < len(cells)):
-            cell, names = cells[place], [row[place] for row in self._body if place < len(row)]
+            cell = cells[place]
+            names = [row[place] for row in self._body if place < len(row)]
             # A row whose image is missing would have the extension or the digits that the other names have.
             marks = [mark for mark in ("[.]", "[0-9]") if all(re.search(mark, name) for name in names)]
             if cell in ("", "0") or not all(re.search(mark, cell) for mark in marks):

@@ -89,7 +89,9 @@ class JsonShard(Shard):
     def __init__(
         self, records: Records, summary: Summary, kinds: Mapping[str, pa.DataType], text: Collection[str]
     ) -> None:
-        self.name, self.schema, self.lengths = records.files[0].path, pa.schema(kinds), list(records.lengths)
+        self.name = records.files[0].path
+        self.schema = pa.schema(kinds)
+        self.lengths = list(records.lengths)
         self.records, self._text = records, text
         self._row, self._sizes, self._is_valid = summary.row, summary.sizes, summary.is_valid
         self._leaves_in_use: list[Leaf] = []

@@ -65,7 +65,8 @@ def parse_integer_lists(records: Sequence[bytes], keys: Sequence[str]) -> dict[s
 
     data, edges = _joined(records)
     # A number takes at least a digit and a comma.
-    values, spans = np.empty(len(data) // 2, np.int64), np.zeros((len(keys), 2, len(records)), np.int64)
+    values = np.empty(len(data) // 2, np.int64)
+    spans = np.zeros((len(keys), 2, len(records)), np.int64)
     if (count := read_integer_lists(data, edges, *_joined([key.encode() for key in keys]), values, spans)) < 0:
         return None
     values.resize(count, refcheck=False)

@@ -103,7 +103,8 @@ class _Columns:
 
     def _written(self, name: str) -> pa.Array:
         """Return a column with blanks for the fractions that a workbook stores, which no decimal mark applies to."""
-        cells, stored = self.cells[name], [part.fractions.get(name, ()) for part in self._parts]
+        cells = self.cells[name]
+        stored = [part.fractions.get(name, ()) for part in self._parts]
         if not (any(stored) and types.is_string(cells.type)):
             return cells
         return pc.if_else(pc.is_in(cells, pa.array(map(str, itertools.chain(*stored)))), None, cells)
@@ -128,7 +129,9 @@ class _Columns:
         return error.refusal(part.locate(row), name, self.cells[name], self.roles.text)
 
     def _parsed(self, name: str) -> pa.Array:
-        cells, roles, spelling = self.cells[name], self.roles, self._having(name)[0].spelling
+        cells = self.cells[name]
+        roles = self.roles
+        spelling = self._having(name)[0].spelling
         if spelling == "list" and (vectors := cell_types.as_vectors(cells, self._marks)) is not None:
             return vectors
         if spelling == "text" or name in roles.classes:

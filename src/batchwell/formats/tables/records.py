@@ -161,7 +161,8 @@ class Records(FileGroup):
     def _spans(self, rows: Rows, owners: Rows) -> tuple[Rows, Rows]:
         if not self._are_all_indexed:
             for owner in np.unique(owners[~self._is_indexed[owners]]).tolist():
-                spans, places = self._record_files[owner].spans(), slice(*self.starts[owner : owner + 2])
+                spans = self._record_files[owner].spans()
+                places = slice(*self.starts[owner : owner + 2])
                 self._offsets[places], self._sizes[places] = spans["offsets"], spans["sizes"]
                 self._is_indexed[owner] = True
             self._are_all_indexed = bool(self._is_indexed.all())

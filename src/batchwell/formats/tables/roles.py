@@ -76,7 +76,10 @@ class Roles:
     def __init__(
         self, where: str, names: Sequence[str], sample: Callable[[str], list[str]], request: Request[TableOptions]
     ) -> None:
-        self.where, self.names, self.sample, self._request = where, dict.fromkeys(names), sample, request
+        self.where = where
+        self.names = dict.fromkeys(names)
+        self.sample = sample
+        self._request = request
         options, multilabel = request.options, request.options.multilabel
         named = functools.partial(columns_named, choices=self.names, source=where)
         self.path = next(iter(named(options.path_column, "path_column")), None)
@@ -145,7 +148,8 @@ class Roles:
     @property
     def asks_for_images(self) -> bool:
         """Whether the arguments say that the table has a path column."""
-        options, kinds = self._request.options, {self._request.kinds[name] for name in self.files}
+        options = self._request.options
+        kinds = {self._request.kinds[name] for name in self.files}
         # Masks need an image. Columns of recordings may be all the files that there are.
         has_root = options.root is not None and not kinds
         return bool(has_root or options.path_column is not None or self._kinds_asked_for() or kinds - {*TIMED_KINDS})
@@ -189,7 +193,8 @@ class Roles:
 
     def _columns_of_images(self, finder: ImageFinder, samples: dict[str, list[str]], must_exist: bool) -> list[str]:
         """Return the columns for which the strongest evidence speaks."""
-        is_asked, headed = self.asks_for_images, [name for name in samples if is_path_heading(name)]
+        is_asked = self.asks_for_images
+        headed = [name for name in samples if is_path_heading(name)]
         shares = {name: sum(map(finder.has, cells)) / len(cells) for name, cells in samples.items()}
         names = [name for name in samples if is_asked or shares[name] > 0.5 or not (must_exist or name in self.text)]
         with_extension = [name for name in names if any(map(is_media_name, samples[name]))]

@@ -125,7 +125,8 @@ def _lines(pieces: Iterable[bytes], is_json: bool, where: str) -> Iterator[Chunk
     offset, number = 0, 1
     for lines in filter(None, _whole_lines(pieces, where)):
         sizes = _sizes(lines)
-        stops, numbers = offset + np.cumsum(sizes), np.arange(number, number + len(lines))
+        stops = offset + np.cumsum(sizes)
+        numbers = np.arange(number, number + len(lines))
         offset, number = int(stops[-1]), number + len(lines)
         first_bytes = {line[0] for line in lines}
         if codecs.BOM_UTF8[0] in first_bytes:

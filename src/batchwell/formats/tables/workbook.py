@@ -138,7 +138,8 @@ def _choose_sheet(path: Path, book: Workbook, choice: str | int | None) -> str:
             choices = [({"sheet": title}, "reads this sheet alone") for title in tables or titles]
             raise Refusal(str(path), f"the table could be any of the sheets {listing(tables or titles)}.", choices)
         return str(tables[0])
-    text, numbered = str(choice), {str(number): title for number, title in enumerate(titles, 1)}
+    text = str(choice)
+    numbered = {str(number): title for number, title in enumerate(titles, 1)}
     # Flags give digits as an int and recipes give them as text, so each type falls back on the other's meaning.
     if text in titles and (isinstance(choice, str) or text not in numbered):
         return text

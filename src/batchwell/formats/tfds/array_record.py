@@ -67,7 +67,8 @@ class _Unpacker:
         from batchwell.formats.tfds.array_record_kernels import FACTS
 
         self._out, self._filled = out, 0
-        self._spans, self._facts = np.empty((2, count), np.int64), np.zeros(FACTS, np.int64)
+        self._spans = np.empty((2, count), np.int64)
+        self._facts = np.zeros(FACTS, np.int64)
         self.bytes_decoded, self.met_transposed = 0, False
 
     def unpack(self, pieces: Pieces, stored: Bytes) -> None:
@@ -154,7 +155,8 @@ def _read_footer(file: File, length: int | None = None) -> _Footer:
     offset, chunks = _find_footer(file)
     size = file.size - _BLOCK - offset
     # The footer is read as one piece, all of whose records are wanted.
-    places, zero = np.arange(chunks + 1, dtype=np.int64), np.zeros(1, np.int64)
+    places = np.arange(chunks + 1, dtype=np.int64)
+    zero = np.zeros(1, np.int64)
     positions, entries = np.array([[0, size], [0, len(places)]], np.int64)
     footer = Pieces(zero, zero + offset, zero + size, zero, positions, entries, places, places)
     unpacker = _Unpacker(len(places), np.empty(16 * len(places), np.uint8))
@@ -166,7 +168,8 @@ def _read_footer(file: File, length: int | None = None) -> _Footer:
     offsets, _, counts = numbers = np.zeros((3, chunks), np.int64)
     if unpacker.met_transposed or not read_numbers(data, starts[1:], stops[1:], numbers):
         raise _bad_footer(file, "it is malformed")
-    edges, group = np.append(offsets, offset), int(counts[0]) if chunks else 1
+    edges = np.append(offsets, offset)
+    group = int(counts[0]) if chunks else 1
     if edges[0] < 0 or (edges[1:] <= edges[:-1]).any():
         raise _bad_footer(file, "its chunks are out of order")
     if chunks and not (0 < counts[-1] <= group <= LARGEST_RECORD and (counts[:-1] == group).all()):
@@ -269,7 +272,8 @@ class ArrayRecordShards(Shards):
 
     def _add_transposed(self, pieces: Pieces, records: RecordBytes) -> RecordBytes:
         counts = np.diff(pieces.entries)
-        shards, numbers = pieces.shards.repeat(counts), pieces.records.repeat(counts) + pieces.places
+        shards = pieces.shards.repeat(counts)
+        numbers = pieces.records.repeat(counts) + pieces.places
         is_transposed = records.starts[pieces.slots] < 0
         contents = [
             record

@@ -38,7 +38,10 @@ _decompress = external("ZSTD_decompressDCtx", "intp(intp, intp, intp, intp, intp
 CAN_DECOMPRESS: bool = _create_decoder.found and _free_decoder.found and _decompress.found
 
 _BLOCK, _BLOCK_HEADER, _HEADER = 1 << 16, 24, 40
-_SIMPLE, _TRANSPOSED, _UNCOMPRESSED, _ZSTD = ord("r"), ord("t"), 0, ord("z")
+_SIMPLE = ord("r")
+_TRANSPOSED = ord("t")
+_UNCOMPRESSED = 0
+_ZSTD = ord("z")
 
 # The statuses of unpacking a chunk.
 DONE, BAD_HASH, _MALFORMED, OVER_LIMIT, OTHER_CODEC, _IS_TRANSPOSED = range(6)
@@ -282,7 +285,9 @@ def unpack_chunks(
                 break
             if not _decode(stored, facts, SIZES, decoder, address + total):
                 break
-            sizes, values, wanted = scratch[total:scratch_size], scratch[:total], slice(first, last)
+            sizes = scratch[total:scratch_size]
+            values = scratch[:total]
+            wanted = slice(first, last)
             out, filled = _pick_records(sizes, values, facts[COUNT], slots[wanted], places[wanted], spans, out, filled)
             if filled < 0:
                 break

@@ -132,7 +132,8 @@ class Examples:
         from batchwell.formats.tfds import record_kernels as kernels
 
         kind = {"byte strings": kernels.STRINGS, "floats": kernels.FLOATS, "integers": kernels.INTEGERS}[what]
-        spans, edges = self._spans[self._keys.numbers[key]], np.empty(len(self) + 1, np.int64)
+        spans = self._spans[self._keys.numbers[key]]
+        edges = np.empty(len(self) + 1, np.int64)
         if key in self._keys.required and not spans[:, 1].all():
             raise self.error(int(spans[:, 1].argmin()), key, "is missing")
         arguments = self._data, spans, kind, -1 if count is None else count, dtype.itemsize, *_limits(dtype), edges

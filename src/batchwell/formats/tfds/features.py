@@ -101,7 +101,8 @@ def _tensor(name: str, lengths: Shape, content: Json) -> Leaf:
 
 
 def _image(name: str, lengths: Shape, content: Json, kind: str) -> Leaf:
-    dtype, shape = content.get("dtype", "uint8"), _shape(content, (None, None, 3))
+    dtype = content.get("dtype", "uint8")
+    shape = _shape(content, (None, None, 3))
     if dtype not in ("uint8", "uint16", "float32") or len(shape) not in (2, 3):
         raise _UnsupportedError(f"an Image of {dtype} with the shape {shape}")
     if dtype == "float32" and shape[2:] not in ((), (1,)):
@@ -112,7 +113,8 @@ def _image(name: str, lengths: Shape, content: Json, kind: str) -> Leaf:
 def _leaves(folder: Path, node: Json, keys: tuple[str, ...], lengths: Shape) -> Iterator[Leaf]:
     if len(keys) + len(lengths) > _DEEPEST_NESTING:
         raise ValueError(f"features are nested more than {_DEEPEST_NESTING} deep")
-    name, (feature, content) = "/".join(keys), _class_and_content(node)
+    name = "/".join(keys)
+    feature, content = _class_and_content(node)
     file_stem = "-".join(key.replace("/", ".") for key in keys)
     try:
         if feature == "FeaturesDict":

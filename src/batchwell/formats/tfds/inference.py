@@ -105,7 +105,8 @@ class _HasFeature(RecordColumn):
 
     def __init__(self, shards: Shards, name: str) -> None:
         super().__init__(shards, Field(np.dtype(bool), ()), name, shards.record_bytes)
-        self._name, self._records = name, SplitRecords(shards, FeatureKeys([Leaf(name, ())]), shards.record_bytes)
+        self._name = name
+        self._records = SplitRecords(shards, FeatureKeys([Leaf(name, ())]), shards.record_bytes)
 
     def read_part(self, rows: Rows, context: ReadContext) -> Values:
         return self._records.read(rows, context).have(self._name)

@@ -169,7 +169,8 @@ def _column(
             f"{members.paths()[0]}: the members {name!r} are not of one kind. Give each a field of its own."
         )
     content = "text" if as_text else _content_of(fields[0])
-    is_gzipped, json_keys = fields[0].endswith(".gz"), tuple(name.split("/")[1:])
+    is_gzipped = fields[0].endswith(".gz")
+    json_keys = tuple(name.split("/")[1:])
     if content in ("npy", "nii") and request.options.decodes:
         return array_members(members, members.sizes, is_npy=content == "npy")
     if is_gzipped and not (request.options.decodes or as_text or json_keys):
@@ -206,7 +207,8 @@ def table_of(samples: Samples, aliases: Mapping[str, str], request: Request[Opti
         members = {name: _members_of(name, samples, aliases) for name in known}
     wanted = list(dict.fromkeys(map(";".join, members.values())))
     lengths, keys, spans = samples.select(wanted, options.missing == "drop")
-    group, text = FileGroup(samples.files, lengths), columns_named(options.text, "text", samples.fields, where)
+    group = FileGroup(samples.files, lengths)
+    text = columns_named(options.text, "text", samples.fields, where)
     columns: dict[str, Column] = {}
     for name, fields in members.items():
         stored = _Members(group, ";".join(fields), keys, spans[";".join(fields)])

@@ -175,7 +175,8 @@ class ChunkFiles:
         """Say where the chunks with these ascending keys lie. Those that were not written are left out."""
         numbers, places = self.places(chunks, row_axis)
         groups = list(by_number(numbers))
-        table, owners = np.full((len(chunks), 4), _ABSENT), np.empty(len(chunks), np.int64)
+        table = np.full((len(chunks), 4), _ABSENT)
+        owners = np.empty(len(chunks), np.int64)
         table[:, t.KEY], table[:, t.SKIPPED] = chunks, 0
         files: list[File] = []
         for (_, members), chunk_file in zip(

@@ -171,7 +171,8 @@ class _Grid(ChunkGrid):
         row_blocks = rows // self.chunks[self.row_axis]
         if self._written.issuperset(row_blocks.tolist()) or self.gaps() is None:
             return None
-        absent, start = np.array(sorted(set(row_blocks.tolist()) - self._written), np.int64), 0
+        absent = np.array(sorted(set(row_blocks.tolist()) - self._written), np.int64)
+        start = 0
         # One stored chunk settles a block, so each round looks for twice as many, in the blocks that remain.
         while len(absent) and start < self._tiles:
             stop = min(2 * start + 1, start + max(1, _MOST_SEARCHED_CHUNKS // len(absent)), self._tiles)

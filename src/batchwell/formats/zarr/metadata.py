@@ -187,8 +187,10 @@ def _spec_of(document: str) -> ArraySpec:
     shard, chunks, stated = _chunking(metadata)
     if any(whole and not part for whole, part in zip(metadata.shape, sizes(chunks, "chunk shape"), strict=True)):
         raise ValueError(f"its chunk shape is {chunks}")
-    chunks, steps = tuple(max(1, size) for size in chunks), list(map(_step, stated))
-    codecs, vlen = _kernel_codecs(steps), getattr(metadata.dtype, "object_codec_id", None)
+    chunks = tuple(max(1, size) for size in chunks)
+    steps = list(map(_step, stated))
+    codecs = _kernel_codecs(steps)
+    vlen = getattr(metadata.dtype, "object_codec_id", None)
     others = steps[: len(steps) - len(codecs)]
     dtype = np.dtype(object) if vlen else metadata.dtype.to_native_dtype()
     axes, foreign = tuple(range(metadata.ndim)), None

@@ -70,7 +70,8 @@ class ZarrArray:
         folder = os.path.dirname(file.path)
         self.name = folder.removeprefix(tree.folder).replace(os.sep, "/") or "/"
         self.shape = sizes(meta["shape"], "shape")
-        self.size, self.dtype = math.prod(self.shape), np.dtype(object)
+        self.size = math.prod(self.shape)
+        self.dtype = np.dtype(object)
         self.unusable: str | None = None
         # The group of the OME-Zarr image that the array is a level of.
         self.image: ZarrGroup | None = None

@@ -86,7 +86,8 @@ def _translated(error: Exception, options: Options) -> Exception:
 
 
 def _client_options(origin: str, options: Options) -> Options:
-    given, endpoint = options.get("client_options") or {}, endpoint_of(origin, options)
+    given = options.get("client_options") or {}
+    endpoint = endpoint_of(origin, options)
     if endpoint and not is_web(endpoint):
         raise DataError("the endpoint must start with http:// or https://. Check storage_options= and the environment")
     is_plain = (endpoint or "").startswith("http://")
@@ -94,7 +95,8 @@ def _client_options(origin: str, options: Options) -> Options:
     if not endpoint or not has_loose_secret(options) or "proxy_url" in given:
         return client_options
     # obstore follows every redirect, and has no option against that. So all other hosts are put behind a dead proxy.
-    host, proxies = urlsplit(endpoint).hostname or "", urllib.request.getproxies()
+    host = urlsplit(endpoint).hostname or ""
+    proxies = urllib.request.getproxies()
     if proxies.keys() & {urlsplit(endpoint).scheme, "all"} and not urllib.request.proxy_bypass(host):
         return client_options
     allowed = ",".join(filter(None, [host, given.get("proxy_excludes")]))
@@ -131,7 +133,8 @@ def _region(origin: str, options: Options) -> str | None:
 def _list_with_boto3(origin: str, options: Options, prefix: str) -> Listed:
     """List a folder of S3 in which one key, such as macOS's `Icon\\r`, makes obstore refuse a whole page."""
     try:
-        paginator, bucket = boto3_client(origin, options).get_paginator("list_objects_v2"), origin.partition("://")[2]
+        paginator = boto3_client(origin, options).get_paginator("list_objects_v2")
+        bucket = origin.partition("://")[2]
         entries = paginator.paginate(Bucket=bucket, Prefix=prefix, Delimiter="/").build_full_result()
         folders = [folder["Prefix"] for folder in entries.get("CommonPrefixes", ())]
         doubled = paginator.paginate(Bucket=bucket, Prefix=f"{prefix}/") if f"{prefix}/" in folders else ()

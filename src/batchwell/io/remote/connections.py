@@ -62,7 +62,8 @@ class Connections:
 
     def __init__(self, origin: str, client_options: Mapping[str, Any], headers: Mapping[str, str]) -> None:
         options = dict(client_options)
-        self._origin, self._headers = origin, {**options.pop("default_headers", {}), **headers}
+        self._origin = origin
+        self._headers = {**options.pop("default_headers", {}), **headers}
         self._agent = {"User-Agent": options.pop("user_agent", "batchwell")}
         silence = _seconds(options.pop("read_timeout", options.pop("timeout", "20s")))
         self._timeout = urllib3.Timeout(connect=_seconds(options.pop("connect_timeout", "5s")), read=silence)

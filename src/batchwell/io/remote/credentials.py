@@ -61,7 +61,8 @@ def identities(origin: str, storage_options: Options) -> list[Options]:
     Where no credentials are set, a bucket is first taken to be public. Asking for the machine's identity takes seconds
     where there is none.
     """
-    cloud, options = CLOUDS[origin.partition(":")[0]], _flattened(storage_options)
+    cloud = CLOUDS[origin.partition(":")[0]]
+    options = _flattened(storage_options)
     if cloud == "aws":
         options = _above_the_environment(options)
     if any(_GIVES_IDENTITY.search(name) for name in options):
@@ -137,10 +138,12 @@ def _aws_identities(origin: str, options: Options) -> list[Options]:
 
 def _from_botocore(origin: str, options: Options, profile: str | None) -> Options:
     """Return the options with what botocore finds: a profile, with its roles and single sign-on, or a container."""
-    botocore, provider_of = library("botocore.session"), library("obstore.auth.boto3").Boto3CredentialProvider
+    botocore = library("botocore.session")
+    provider_of = library("obstore.auth.boto3").Boto3CredentialProvider
     try:
         session = botocore.Session(profile=profile)
-        endpoint, region = session.get_scoped_config().get("endpoint_url"), session.get_config_variable("region")
+        endpoint = session.get_scoped_config().get("endpoint_url")
+        region = session.get_config_variable("region")
         # An expired login fails here, with its own advice.
         if credentials := session.get_credentials():
             credentials.get_frozen_credentials()

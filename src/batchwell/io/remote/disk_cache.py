@@ -156,7 +156,8 @@ class DiskCache:
 
     def read(self, file: File, start: int, stop: int, fetch: Callable[[int, int], Bytes]) -> Bytes:
         """Return a range of a file. What the disk lacks takes one call of `fetch`, in whole blocks if there is room."""
-        name, offsets = digest(file.cache_key()), range(start - start % _BLOCK_BYTES, stop, _BLOCK_BYTES)
+        name = digest(file.cache_key())
+        offsets = range(start - start % _BLOCK_BYTES, stop, _BLOCK_BYTES)
         keys = {offset: f"{name} {offset}" for offset in offsets}
         entries = self._run(self._load, name, list(keys.values())) or [None] * len(keys)
         blocks = {offset: _verified(keys[offset], entry) for offset, entry in zip(offsets, entries, strict=True)}

@@ -53,7 +53,8 @@ class FileSystemClient(Client):
     def __init__(self, origin: str, options: Mapping[str, Any], login: str = "") -> None:
         self._origin, self._secrets = origin, (options, login, login.partition(":")[2])
         self._lock: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-        url, fsspec = origin.replace("://", f"://{login}@") if login else origin, library("fsspec.core")
+        url = origin.replace("://", f"://{login}@") if login else origin
+        fsspec = library("fsspec.core")
         with self._requesting():
             self._system = fsspec.url_to_fs(url, skip_instance_cache=True, **options)[0]
         # Such a file system, as FTP's, has one connection.

@@ -65,7 +65,9 @@ class Task(Generic[T]):
 
 
 def _run(reference: weakref.ref[Task[Any]]) -> None:
-    work, result, error = getattr(reference(), "work", None), None, None
+    work = getattr(reference(), "work", None)
+    result = None
+    error = None
     try:
         result = work() if work else None
     except BaseException as caught:
@@ -133,6 +135,7 @@ def check_process() -> None:
 def submit(url: str, task: Task[T], is_urgent: bool = True) -> Task[T]:
     """Do `Pool.submit` on the pool of the URL that the task asks for."""
     check_process()
-    pools, origin = _pools.setdefault(os.getpid(), {}), divided(url)[0]
+    pools = _pools.setdefault(os.getpid(), {})
+    origin = divided(url)[0]
     pool = pools.get(origin) or pools.setdefault(origin, Pool(max(4, min(MOST_IN_FLIGHT, pool_limit()))))
     return pool.submit(task, is_urgent)

@@ -59,7 +59,8 @@ class Retry(urllib3.Retry):
         # A certificate that is not trusted is one of urllib3's "other" errors.
         policy = {"total": config.max_retries, "other": 0, "status_forcelist": TRANSIENT_STATUSES}
         super().__init__(**{"raise_on_status": False, **policy, **counts})
-        self.config, self._deadline = config, deadline or time.monotonic() + config.retry_timeout
+        self.config = config
+        self._deadline = deadline or time.monotonic() + config.retry_timeout
 
     def new(self, **counts: Any) -> Self:
         return super().new(config=self.config, deadline=self._deadline, **counts)

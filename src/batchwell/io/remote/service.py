@@ -123,7 +123,9 @@ class Service:
     def _whole_url(self, url: str) -> str:
         """Return what to ask a web server for."""
         start = _nearest(self._typed, url) or divided(url)[0]
-        typed, rest, query = self._typed.get(start, start), quote(url[len(start) :]), self._query_of(url)
+        typed = self._typed.get(start, start)
+        rest = quote(url[len(start) :])
+        query = self._query_of(url)
         address = typed + (rest[1:] if typed.upper().endswith(("/", "%2F")) else rest)
         return f"{address}?{query}" if query else address
 
@@ -136,7 +138,8 @@ class Service:
         return f"{url} {digest(repr(choosing))}" if choosing else url
 
     def _new_client(self, origin: str) -> Client:
-        scheme, login = origin.partition(":")[0], self._logins.get(origin, "")
+        scheme = origin.partition(":")[0]
+        login = self._logins.get(origin, "")
         if scheme in CLOUDS and login:
             raise DataError("a bucket's URL takes no login. Pass the keys in storage_options=")
         if scheme in CLOUDS:

@@ -34,7 +34,8 @@ def united(extents: Sequence[Extent]) -> list[Extent]:
 def merged(wanted: Sequence[Extent], may_fetch_gap: Callable[[int, int], bool]) -> list[Extent]:
     """Return the requests for sorted ranges, which are joined across their smallest gaps."""
     gaps = sorted((after[0] - before[1], place) for place, (before, after) in enumerate(itertools.pairwise(wanted), 1))
-    spare_bytes, joined_to_previous = _WASTE * sum(stop - start for start, stop in wanted), set()
+    spare_bytes = _WASTE * sum(stop - start for start, stop in wanted)
+    joined_to_previous = set()
     for gap, place in gaps:
         if gap > _FREE_GAP:
             spare_bytes -= gap

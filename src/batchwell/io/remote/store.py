@@ -71,7 +71,8 @@ class RemoteStore(Fetcher):
             self._read_aheads: dict[str, Extent] = {}
 
     def canonical(self, key: str) -> str:
-        stamp, identity = self._catalog.known(key), self.service.identity(key)
+        stamp = self._catalog.known(key)
+        identity = self.service.identity(key)
         return f"{identity} {self._run}" if isinstance(stamp, Stamp) and not stamp.version else identity
 
     def survey(self, keys: Sequence[str], size: int = 0) -> None:
@@ -177,7 +178,8 @@ class RemoteStore(Fetcher):
     def _copy(self, ranges: Sequence[Range], out: Bytes) -> None:
         """Fill `out` with ranges, end to end, all of which are asked for at once."""
         covers = {file.path: self._cover(file, wanted, True)[0] for file, wanted in _by_file(ranges)}
-        starts, filled = {path: [span.start for span in spans] for path, spans in covers.items()}, 0
+        starts = {path: [span.start for span in spans] for path, spans in covers.items()}
+        filled = 0
         for file, start, stop in ranges:
             place = bisect.bisect_right(starts.get(file.path, ()), start) - 1
             while start < stop:

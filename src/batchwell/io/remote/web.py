@@ -79,7 +79,8 @@ class WebClient(Client):
         if not isinstance(headers, Mapping) or not all(isinstance(value, str) for value in headers.values()):
             raise DataError("headers in storage_options= must map each name to text")
         # A token that was read from a file often ends with a newline.
-        self._url_of, headers = url_of, {name: value.strip() for name, value in headers.items()}
+        self._url_of = url_of
+        headers = {name: value.strip() for name, value in headers.items()}
         if login:
             pair = unquote(login if ":" in login else f"{login}:")
             headers["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()

@@ -57,17 +57,20 @@ def blur(
         reach_across, reach_down = _weigh(sigmas[index], least, across), _weigh(sigmas[index], least, down)
         length, margin = width * step, reach_across * step
         original = empty(height * length, like.dtype)
-        line, total = empty(length + 2 * margin, type(unit)), empty(length, type(unit))
+        line = empty(length + 2 * margin, type(unit))
+        total = empty(length, type(unit))
         for plane in range(len(image) // step if image.size else 0):
             pixels, middle = flat_view(image)[plane * height * length :], line[margin:]
             copy_memory(address_of(original), address_of(pixels), height * length * like.itemsize)
             for row in range(height):
                 _start(middle, original[row * length :], down[0], length)
                 for tap in range(1, reach_down + 1):
-                    above, below = fold(row - tap, height, REFLECT), fold(row + tap, height, REFLECT)
+                    above = fold(row - tap, height, REFLECT)
+                    below = fold(row + tap, height, REFLECT)
                     _add_pair(middle, original[above * length :], original[below * length :], down[tap], length)
                 for tap in range(1, reach_across + 1):
-                    left, right = fold(-tap, width, REFLECT), fold(width - 1 + tap, width, REFLECT)
+                    left = fold(-tap, width, REFLECT)
+                    right = fold(width - 1 + tap, width, REFLECT)
                     for channel in range(step):
                         line[margin - tap * step + channel] = middle[left * step + channel]
                         middle[(width - 1 + tap) * step + channel] = middle[right * step + channel]

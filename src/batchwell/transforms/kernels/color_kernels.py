@@ -108,7 +108,8 @@ def sharpen(planes: Array, height: int, width: int, factor: Real, white: Real) -
     real = type(white)
     # One long loop over all inner rows vectorises better than one for each. The edge columns are put back after.
     count = (height - 2) * width
-    columns, original = empty(count, real), empty(count, planes.dtype)
+    columns = empty(count, real)
+    original = empty(count, planes.dtype)
     for channel in range(len(planes)):
         above, middle, below = planes[channel], planes[channel, width:], planes[channel, 2 * width :]
         for pixel in range(count):

@@ -40,7 +40,8 @@ def _set_warp(
     slant = math.tan(shear[0])
     across = math.cos(angle - shear[1]) / math.cos(shear[1])
     down = math.sin(angle - shear[1]) / math.cos(shear[1])
-    xx, xy = (math.cos(angle) - down * slant) / scale, (math.sin(angle) + across * slant) / scale
+    xx = (math.cos(angle) - down * slant) / scale
+    xy = (math.sin(angle) + across * slant) / scale
     yx, yy = -down / scale, across / scale
     # A pixel's middle is half a pixel past its index.
     x, y = center[0] - 0.5, center[1] - 0.5

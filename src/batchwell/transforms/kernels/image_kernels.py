@@ -101,7 +101,8 @@ def blend_with_previous(samples: Array, weight: Real, previous_weight: Real) -> 
     previous = empty(_BLENDED_AT_ONCE, samples.dtype)
     # A strip of all the rows at a time reads and writes each value once.
     for start in range(0, samples.shape[1], _BLENDED_AT_ONCE):
-        count, last = np.uint64(min(_BLENDED_AT_ONCE, samples.shape[1] - start)), samples[len(samples) - 1, start:]
+        count = np.uint64(min(_BLENDED_AT_ONCE, samples.shape[1] - start))
+        last = samples[len(samples) - 1, start:]
         for place in range(count):
             previous[place] = last[place]
         for index in range(len(samples)):
@@ -116,7 +117,8 @@ def _rectangle(draws: Array, ranges: Array, height: int, width: int) -> tuple[in
     for attempt in range(ATTEMPTS):
         area = height * width * (ranges[0, 0] + draws[2 * attempt] * (ranges[0, 1] - ranges[0, 0]))
         ratio = math.exp(ranges[1, 0] + draws[2 * attempt + 1] * (ranges[1, 1] - ranges[1, 0]))
-        rows, columns = np.rint(math.sqrt(area * ratio)), np.rint(math.sqrt(area / ratio))
+        rows = np.rint(math.sqrt(area * ratio))
+        columns = np.rint(math.sqrt(area / ratio))
         if rows < height and columns < width:
             return int(rows), int(columns)
     return 0, 0

@@ -62,14 +62,14 @@ def _add_turned(total: Complex, roots: Array, power: int, value: Complex) -> Com
 
 @inline
 def _butterfly_4(points: Array, first: int, gap: int, roots: Array, turn: int) -> None:
-    x_0, x_1, x_2, x_3 = (
-        _get(points, first),
-        _get(points, first + gap),
-        _get(points, first + 2 * gap),
-        _get(points, first + 3 * gap),
-    )
-    sum_02, difference_02 = _add(x_0, _ONE, x_2), _add(x_0, -_ONE, x_2)
-    sum_13, difference_13 = _add(x_1, _ONE, x_3), _add(x_1, -_ONE, x_3)
+    x_0 = _get(points, first)
+    x_1 = _get(points, first + gap)
+    x_2 = _get(points, first + 2 * gap)
+    x_3 = _get(points, first + 3 * gap)
+    sum_02 = _add(x_0, _ONE, x_2)
+    difference_02 = _add(x_0, -_ONE, x_2)
+    sum_13 = _add(x_1, _ONE, x_3)
+    difference_13 = _add(x_1, -_ONE, x_3)
     _put(points, first, _add(sum_02, _ONE, sum_13))
     _put(points, first + gap, _add_turned(_zero(), roots, turn, _add_i(difference_02, -_ONE, difference_13)))
     _put(points, first + 2 * gap, _add_turned(_zero(), roots, 2 * turn, _add(sum_02, -_ONE, sum_13)))
@@ -78,10 +78,14 @@ def _butterfly_4(points: Array, first: int, gap: int, roots: Array, turn: int) -
 
 @inline
 def _butterfly_5(points: Array, first: int, gap: int, roots: Array, turn: int) -> None:
-    x_0, x_1, x_2 = _get(points, first), _get(points, first + gap), _get(points, first + 2 * gap)
+    x_0 = _get(points, first)
+    x_1 = _get(points, first + gap)
+    x_2 = _get(points, first + 2 * gap)
     x_3, x_4 = _get(points, first + 3 * gap), _get(points, first + 4 * gap)
-    sum_14, difference_14 = _add(x_1, _ONE, x_4), _add(x_1, -_ONE, x_4)
-    sum_23, difference_23 = _add(x_2, _ONE, x_3), _add(x_2, -_ONE, x_3)
+    sum_14 = _add(x_1, _ONE, x_4)
+    difference_14 = _add(x_1, -_ONE, x_4)
+    sum_23 = _add(x_2, _ONE, x_3)
+    difference_23 = _add(x_2, -_ONE, x_3)
     _put(points, first, _add(_add(x_0, _ONE, sum_14), _ONE, sum_23))
     even = _add(_add(x_0, _COS_1, sum_14), _COS_2, sum_23)
     odd = _add(_add(_zero(), _SIN_1, difference_14), _SIN_2, difference_23)
@@ -100,7 +104,9 @@ def _butterfly(points: Array, first: int, gap: int, roots: Array, turn: int, rad
     for place in range(radix):
         _put(scratch, place, _get(points, first + place * gap))
     for frequency in range(radix):
-        total, power, step = _zero(), frequency * turn, frequency * (size // radix)
+        total = _zero()
+        power = frequency * turn
+        step = frequency * (size // radix)
         for place in range(radix):
             total = _add_turned(total, roots, power, _get(scratch, place))
             power += step - size if power + step >= size else step
@@ -126,7 +132,9 @@ def _fft(points: Array, radices: Rows, roots: Array, scratch: Array) -> None:
 @subroutine
 def _magnitudes(points: Array, places: Rows, exponent: float, scratch: Array, spectra: Array) -> None:
     """Separate the two real frames of each FFT, and set `spectra` to their magnitudes to the power `exponent`."""
-    size, half, count = len(places), np.float32(0.5), len(spectra)
+    size = len(places)
+    half = np.float32(0.5)
+    count = len(spectra)
     imaginary_parts = scratch[:count]
     for frequency in range(count // FRAMES):
         ahead = _add(_zero(), half, _get(points, places[frequency]))
@@ -163,8 +171,11 @@ def mel_spectrogram(
     the FFT's size, `roots` has its roots of unity, and bin `k` ends up at `places[k]`. The filter `filters[mel]` is
     zero outside the bins from `bands[mel, 0]` up to `bands[mel, 1]`.
     """
-    size, (mels, bins), zero = len(window), filters.shape, lanes(np.float32(-0.0), FRAMES)
-    points, scratch = empty((size + _PAIRS) * FRAMES, np.float32), empty(size * FRAMES, np.float32)
+    size = len(window)
+    mels, bins = filters.shape
+    zero = lanes(np.float32(-0.0), FRAMES)
+    points = empty((size + _PAIRS) * FRAMES, np.float32)
+    scratch = empty(size * FRAMES, np.float32)
     spectra, energies = empty(bins * FRAMES, np.float32), empty(mels * FRAMES, np.float32)
     for first in range(0, len(out), FRAMES):
         for place in range(0, size, _PAIRS):

@@ -189,7 +189,9 @@ def place_and_convert(
     So does `staging`, from which each is streamed to `out`, unless it is empty.
     """
     channels = planes * pixel // scratch.itemsize
-    converted, start, streamed = staging if len(staging) else out, 0, np.int64(out.ctypes.data)
+    converted = staging if len(staging) else out
+    start = 0
+    streamed = np.int64(out.ctypes.data)
     for index in range(jobs.shape[1]):
         _place(jobs, index, planes, pixel, mode, blank, np.int64(scratch.ctypes.data), columns)
         area = jobs[OUT_HEIGHT, index] * jobs[OUT_WIDTH, index]

@@ -28,7 +28,8 @@ def draw_windows(draws: Array, scale: tuple[float, float], ratio: tuple[float, f
         for attempt in range(ATTEMPTS):
             area = full_height * full_width * (scale[0] + (scale[1] - scale[0]) * draws[index, 2 * attempt + 2])
             aspect = math.exp(least + (most - least) * draws[index, 2 * attempt + 3])
-            down, across = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+            down = round(math.sqrt(area / aspect))
+            across = round(math.sqrt(area * aspect))
             if 0 < down <= full_height and 0 < across <= full_width:
                 top = int(draws[index, 0] * (full_height - down + 1))
                 left = int(draws[index, 1] * (full_width - across + 1))
@@ -72,7 +73,8 @@ def _pick_row(source: Bytes, columns: Array, out: Bytes) -> None:
 def pick(source: Bytes, pixel: int, jobs: Rows, centre: float, as_pillow: bool, out: Bytes) -> None:
     """Resize by nearest neighbours. Both arrays are (samples, planes, height, width * `pixel` bytes)."""
     columns = empty(out.shape[3], np.uint64)
-    down, across = empty(out.shape[2], np.int64), empty(out.shape[3] // pixel, np.int64)
+    down = empty(out.shape[2], np.int64)
+    across = empty(out.shape[3] // pixel, np.int64)
     for index in range(len(out)):
         _find_nearest(jobs[index, 0], centre, as_pillow, down)
         _find_nearest(jobs[index, 1], centre, as_pillow, across)
@@ -114,12 +116,14 @@ def _weigh(
     # The decoder's scaling has blurred the image already, by as much as this takes off the filter's variance.
     blurred = 0.5 if factor > 1 else 0.0
     stretch = math.sqrt(max(scale * scale - blurred, 1.0)) if antialias else 1.0
-    reach, squeeze = stretch * (2.0 if cubic and not _only_copies(job, factor, pad) else 1.0), 1.0 / stretch
+    reach = stretch * (2.0 if cubic and not _only_copies(job, factor, pad) else 1.0)
+    squeeze = 1.0 / stretch
     lowest, highest = high, low
     for place in range(len(taps)):
         centre = start + (job[ORIGIN] + place * job[STEP] + 0.5) * scale - 0.5
         # Only the pixels strictly within reach have weight.
-        before, after = math.floor(centre - reach) + 1, math.ceil(centre + reach)
+        before = math.floor(centre - reach) + 1
+        after = math.ceil(centre + reach)
         first = min(max(before, low), high - 1)
         stop = max(min(after, high), first + 1)
         if antialias:
@@ -144,7 +148,9 @@ def _weigh(
 def _blend(source: Array, start: int, stride: int, count: int, weights: Array, place: int, zeros: Vector) -> Vector:
     """Return the weighted sum of `count` vectors that lie `stride` apart. `zeros` gives their type."""
     # The loop is written so that LLVM cannot count the passes, as unrolling so few costs more than it saves.
-    total, stop, tap = zeros, start + count * stride, np.uint64(0)
+    total = zeros
+    stop = start + count * stride
+    tap = np.uint64(0)
     while True:
         total = multiply_add(load(source, start, zeros), weights[np.uint64(place), tap], total)
         start, tap = start + stride, tap + np.uint64(1)
@@ -191,7 +197,8 @@ def _resample_both_axes(
     factor, top, left = shrunk
     planes, height, length = out.shape[1], out.shape[2], out.shape[3]
     stride = source.shape[3]
-    down, across = empty((height, 2), np.int64), empty((length // channels, 2), np.int64)
+    down = empty((height, 2), np.int64)
+    across = empty((length // channels, 2), np.int64)
     down_weights = empty((height, _max_taps(jobs, 0, factor)), type(zero))
     across_weights = empty((len(across), _max_taps(jobs, 1, factor)), type(zero))
     # The pitch is an odd multiple of the group, so that the rows do not compete for the same cache lines.
@@ -207,7 +214,8 @@ def _resample_both_axes(
     for index in range(len(out)):
         _weigh(jobs[index, 0], factor, top, cubic, antialias, down, down_weights)
         lowest, highest = _weigh(jobs[index, 1], factor, left, cubic, antialias, across, across_weights)
-        used, blends_columns = (highest - lowest) * channels, not _only_copies(jobs[index, 1], factor, left)
+        used = (highest - lowest) * channels
+        blends_columns = not _only_copies(jobs[index, 1], factor, left)
         for plane in range(index * planes, (index + 1) * planes):
             for group in range(0, height, _GROUP):
                 count = min(_GROUP, height - group)

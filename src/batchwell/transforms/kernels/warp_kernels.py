@@ -82,7 +82,8 @@ def _bordered_words(planes: Array, height: int, width: int, first: int, stop: in
         for row in range(height):
             start = (row + _BORDER) * (width + 2 * _BORDER) + _BORDER
             for column in range(width):
-                place, value = np.uint64(start + column), planes[first + lane, np.uint64(row * width + column)]
+                place = np.uint64(start + column)
+                value = planes[first + lane, np.uint64(row * width + column)]
                 out[place] = _to_word(value, lane, out[place] if lane else type(border)(0))
 
 
@@ -144,7 +145,8 @@ def _neighbour_rows(
 def _fetch_neighbours(source: Array, width: int, offsets: Array, words: Array) -> None:
     size = source.itemsize
     for column in range(len(offsets)):
-        corner, pair = address_of(source) + np.int64(offsets[column]) * size, address_of(words) + 2 * column * size
+        corner = address_of(source) + np.int64(offsets[column]) * size
+        pair = address_of(words) + 2 * column * size
         copy_memory(pair, corner, 2 * size)
         copy_memory(pair + 2 * len(offsets) * size, corner + (width + 2 * _BORDER) * size, 2 * size)
 
@@ -154,7 +156,9 @@ def _blend_row(words: Array, lane: int, weights: Array, outside: Real, out: Arra
     real, width = type(outside), weights.shape[1]
     for column in range(width):
         across, down, inside = weights[0, column], weights[1, column], weights[2, column]
-        corner, below, beside = np.uint64(2 * column), np.uint64(2 * width), np.uint64(1)
+        corner = np.uint64(2 * column)
+        below = np.uint64(2 * width)
+        beside = np.uint64(1)
         upper = real(_from_word(words[corner], lane, out))
         upper += (real(_from_word(words[corner + beside], lane, out)) - upper) * across
         lower = real(_from_word(words[corner + below], lane, out))
@@ -173,8 +177,10 @@ def warp(image: Planes, result: Planes, edit: Array, fill: Array, fades: bool, u
     (planes, height, width), (outs, out_height, out_width) = image, result
     bilinear = edit[0] == BILINEAR
     real, word = type(unit), type(_to_word(fill[0], 0, 0))
-    source, words = empty((height + 2 * _BORDER) * (width + 2 * _BORDER), word), empty(4 * out_width, word)
-    offsets, weights = empty(out_width, np.uint32), empty((3, out_width), real)
+    source = empty((height + 2 * _BORDER) * (width + 2 * _BORDER), word)
+    words = empty(4 * out_width, word)
+    offsets = empty(out_width, np.uint32)
+    weights = empty((3, out_width), real)
     per_word = source.itemsize // planes.itemsize
     for first in range(0, len(planes), per_word):
         stop = first + per_word if first + per_word < len(planes) else len(planes)
@@ -237,14 +243,18 @@ def warp_as_pillow(planes: Array, height: int, width: int, edit: Array, fill: Ar
     words = carray(pointer(address_of(source), np.uint32), len(source) // _WORD)
     _bordered_words(planes, height, width, 0, len(planes), np.uint32(0), words)
     for row in range(height + 2 * _BORDER):
-        line, nearest = words[row * pitch :], words[min(max(row, _BORDER), height + _BORDER - 1) * pitch :]
+        line = words[row * pitch :]
+        nearest = words[min(max(row, _BORDER), height + _BORDER - 1) * pitch :]
         for column in range(0 if _BORDER <= row < height + _BORDER else pitch):
             line[column] = nearest[column]
         for column in range(_BORDER):
             line[column], line[pitch - 1 - column] = line[_BORDER], line[pitch - 1 - _BORDER]
-    lefts, across = empty(width, np.int32), empty((4, width), np.float32)
-    tops, down = empty(width, np.int32), empty((4, width), np.float32)
-    sums, results = empty(4 * _WORD * width, np.float32), empty(width, np.uint32)
+    lefts = empty(width, np.int32)
+    across = empty((4, width), np.float32)
+    tops = empty(width, np.int32)
+    down = empty((4, width), np.float32)
+    sums = empty(4 * _WORD * width, np.float32)
+    results = empty(width, np.uint32)
     result_bytes = carray(pointer(address_of(results), np.uint8), width * _WORD)
     for row in range(height):
         _weigh_four(edit[2] * row + edit[3], edit[1], width, cubic, lefts, across)
@@ -271,7 +281,8 @@ def shift(planes: Array, height: int, width: int, right: np.int64, down: np.int6
     rows, columns = height - abs(down), width - abs(right)
     landing = (down if down > 0 else 0) * width + (right if right > 0 else 0)
     for channel in range(len(planes)):
-        plane, value = address_of(planes) + channel * height * width * size, fill[channel % len(fill)]
+        plane = address_of(planes) + channel * height * width * size
+        value = fill[channel % len(fill)]
         copy_memory(address_of(original), plane, height * width * size)
         for pixel in range(height * width):
             planes[channel, pixel] = value

@@ -98,7 +98,8 @@ class _Converter:
             view_axes = views[0][1]
             return np.stack([np.asarray(view) for view, _ in views]), f"v{view_axes}" if view_axes else None
         pixels = to_numpy(as_sample(result))
-        is_pil, is_tensor = hasattr(result, "getbands"), isinstance(result, torch.Tensor)
+        is_pil = hasattr(result, "getbands")
+        is_tensor = isinstance(result, torch.Tensor)
         axes = self.tensor_axes if is_tensor or (was_tensor and not is_pil) else "hwc"[: np.ndim(pixels)]
         if np.ndim(pixels) != len(axes) or len(axes) < 2:
             return pixels, None
