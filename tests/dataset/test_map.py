@@ -83,3 +83,17 @@ def test_a_cache_of_a_map_is_rebuilt_when_the_function_changes(data, tmp_path):
         mapped = data.select("label").map({"label": T.PerBatch(lambda labels, added=added: labels + added)})
         assert_same(mapped.cache(tmp_path).column("label"), LABELS + added)
         assert len(list(tmp_path.iterdir())) == files
+
+
+@pytest.mark.parametrize("method", ["map", "cache"])
+def test_a_function_that_keeps_the_length_of_sounds_keeps_their_rate(tmp_path, method):
+    soundfile = pytest.importorskip("soundfile")
+
+    def transformed(rate, function):
+        (tmp_path / str(rate)).mkdir(exist_ok=True)
+        soundfile.write(tmp_path / str(rate) / "a.wav", np.full(rate // 10, 0.25), rate)
+        return getattr(bw.open(tmp_path / str(rate)), method)(transforms={"audio": T.PerSample(function)})
+
+    with pytest.raises(bw.DataError, match="same sample_rate=16000"):
+        bw.concat([transformed(rate, lambda sound: sound / sound.max()) for rate in (16000, 8000)])
+    assert transformed(16000, lambda sound: sound[::2]).fields["audio"].rate is None

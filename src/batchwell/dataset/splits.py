@@ -17,6 +17,7 @@ from batchwell.errors import DataError, listing, unknown
 _TERM = re.compile(r"(?P<name>[^\[\]]+)(?:\[(?P<slice>[^\[\]]*)\])?")
 _BOUND = re.compile(r"(?P<number>-?[0-9]{1,18}(?:_[0-9]{1,18}){0,8}(?:\.[0-9]{1,18})?)(?P<unit>%|shard|)")
 _FORMS = "Write a split as train, train[:100], train[10%:50%], train[1shard] or all, and join several with +."
+_VALIDATION_NAMES = ("validation", "valid", "val", "dev")
 # Windows and tokens may number billions, so only this many on each side of a cut are checked for shared data.
 _CHECKED_WINDOWS, _CHECKED_ROWS = 1 << 19, 1 << 24
 # A percentage moves by at most this share of the rows, to a place where it parts no rows that share data.
@@ -97,13 +98,19 @@ def _slice_rows(text: str, table: Table) -> range:
     return rows
 
 
+def _stored_name(source: Source, name: str) -> str:
+    """Let "val" stand for "validation", as some formats rename the split of `val.csv`, and so for its other names."""
+    synonyms = [split for split in source.splits if split in _VALIDATION_NAMES]
+    return synonyms[0] if name in _VALIDATION_NAMES and len(synonyms) == 1 else name
+
+
 def _named(source: Source, name: str) -> Table:
     if source.table is not None and name == "all":
         return source.table.checked(source.name)
     if not source.splits:
         raise ValueError("this source has no splits. Leave split= out, or slice all its rows, as in all[:10%].")
     if name not in source.splits:
-        raise ValueError(unknown("split", name, [*source.splits, "all"]))
+        raise ValueError(f"{unknown('split', name, source.splits)} For every row, pass 'all'.")
     return source.splits[name].checked(f"{source.name}, split {name!r}")
 
 
@@ -133,6 +140,7 @@ def _term(source: Source, text: str) -> list[tuple[str, Table]]:
         if len(source.splits) > 1:
             raise ValueError("all cannot be sliced. Slice each split, as in train[:10%]+test[:10%].")
         name = next(iter(source.splits), name)
+    name = _stored_name(source, name)
     table = _named(source, name)
     return [(name, table if term["slice"] is None else table.take(_slice_rows(term["slice"], table)))]
 

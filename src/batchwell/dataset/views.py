@@ -417,7 +417,9 @@ def _shared_field(name: str, first: Field, second: Field, where: str) -> Field:
     """Return the field that describes the samples of both."""
     problem = None
     if first.dtype != second.dtype or len(first.shape) != len(second.shape):
-        problem = f"is {summary(second)}, but {summary(first)} before. Leave it out with fields= or select()"
+        problem = f"is {summary(second)}, but {summary(first)} before. "
+        is_audio = first.kind == second.kind == "audio" and first.dtype == second.dtype
+        problem += "Open each with the same channels=" if is_audio else "Leave it out with fields= or select()"
     elif len({first.axes, second.axes} - {None}) > 1 or len({first.kind, second.kind} - {None}) > 1:
         problem = f"is {summary(second)}, but {summary(first)} before. Open each with the same axes= and kinds="
     if problem:

@@ -23,9 +23,9 @@ from batchwell.io.urls import is_url
 _MOST_RATE = 1_000_000
 
 OptionsT = TypeVar("OptionsT", covariant=True)
-# A file is "alone", or one of several. Their names show them to be "shards", say only that they are "likely shards"
-# (as a folder called parts does, or several files in each split), or leave them "unnamed".
-FileSetKind: TypeAlias = Literal["alone", "shards", "likely shards", "unnamed"]
+# A file is "alone", or one of several. Their names mark them as "shards", put several in each of some "splits", or
+# leave them "unnamed".
+FileSetKind: TypeAlias = Literal["alone", "shards", "splits", "unnamed"]
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,8 @@ class Request(Generic[OptionsT]):
     file_set: FileSetKind = "alone"
     # Whether only the fields' classes and types are wanted, so that a format may leave out rows.
     only_schema: bool = False
-    # The fields, by their new names, whose tags hold spaces in the training data, so that spaces do not divide them.
-    spaced_tags: tuple[str, ...] = ()
+    # By a field's new name, the separators that lie within its tags in the training data, and so divide none here.
+    marks_in_tags: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def with_options(self, **changes: object) -> Request[OptionsT]:
         """Return the same request with some options changed."""

@@ -209,7 +209,7 @@ def file_set_kind(paths: Sequence[Path]) -> FileSetKind:
     splits = split_of_each([path.name for path in paths], by_hub_names=False)
     if splits and max(Counter(splits).values()) == 1:
         return "shards"
-    return "likely shards" if splits or all(has_word(path.parent.name, SHARD) for path in paths) else "unnamed"
+    return "splits" if splits else "unnamed"
 
 
 def in_time_order(sources: Sequence[Source]) -> list[Source]:

@@ -38,7 +38,7 @@ from batchwell.formats.layout.siblings import (
     with_shared_schema,
 )
 from batchwell.formats.layout.signatures import known_file
-from batchwell.formats.layout.words import NOTE_FILE
+from batchwell.formats.layout.words import NOTE_FILE, TAG_SEPARATORS
 from batchwell.formats.naming import Naming
 from batchwell.formats.reaching import RemoteAccess
 from batchwell.formats.registry import find_format, formats
@@ -78,10 +78,11 @@ def _files_of(folder: Path) -> tuple[list[object], list[str]]:
     return [folder / name for name in chosen], sorted(set(others) - set(chosen))
 
 
-def _fields_with_spaced_tags(table: Table) -> tuple[str, ...]:
-    """Return the multi-hot fields that have a tag such as "No Finding"."""
-    fields = {name: column.field for name, column in table.columns.items()}
-    return tuple(name for name, field in fields.items() if field.shape and " " in "".join(field.classes or ()))
+def _marks_in_tags(table: Table) -> dict[str, str]:
+    """Return the spaces and separators within each multi-hot field's tags, such as "No Finding", if it has any."""
+    fields = {name: column.field for name, column in table.columns.items() if column.field.shape}
+    letters = {name: set("".join(field.classes or ())) for name, field in fields.items()}
+    return {name: marks for name in fields if (marks := "".join(sorted(letters[name] & set(TAG_SEPARATORS))))}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,8 +94,7 @@ class _Opening:
     options: Mapping[str, object]
     sort: bool | None
     only_schema: bool = False
-    # The fields, by their new names, whose tags hold spaces in the training data.
-    spaced_tags: tuple[str, ...] = ()
+    marks_in_tags: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def _reader(self, item: object, file_set: FileSetKind) -> tuple[str, Format, Request[object]]:
         name, reader = _format_of(item, self.format, self.options.get("dtype") is not None)
@@ -108,7 +108,7 @@ class _Opening:
             file_set=file_set,
             format_given=self.format is not None,
             only_schema=self.only_schema,
-            spaced_tags=self.spaced_tags,
+            marks_in_tags=self.marks_in_tags,
         )
         return name, reader, request
 
@@ -281,8 +281,8 @@ class _Opening:
             raise Refusal(described.name, cause.partition("\n")[0], [({"classes": classes}, "its own")]) from error
         if training is None:
             return described
-        if self.options.get("multilabel") and (spaced := _fields_with_spaced_tags(training[0])):
-            described = dataclasses.replace(self, spaced_tags=spaced).describe(source)
+        if self.options.get("multilabel") and (marks := _marks_in_tags(training[0])):
+            described = dataclasses.replace(self, marks_in_tags=marks).describe(source)
         return described.with_tables(lambda table: like_training(table, training[0], (described.name, training[1])))
 
 

@@ -123,7 +123,7 @@ def find_format(location: Location, name: str | None, has_dtype: bool = False) -
     """
     if name is not None:
         if name not in formats():
-            raise ValueError(unknown("format", name, formats()))
+            raise ValueError(f"{unknown('format', name, formats())} CSV, JSON and xlsx are all 'table'.")
         return name, _format(name)
     for candidate, reader in _usable_formats():
         if has_dtype and candidate in _TOKEN_FILES + _EASILY_MISTAKEN and location.is_file():

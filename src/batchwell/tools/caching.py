@@ -16,7 +16,7 @@ from batchwell._native.arrays import Rows, Values
 from batchwell._native.hashing import digest
 from batchwell._version import __version__
 from batchwell.dataset.blocks import scan
-from batchwell.dataset.column import Column, Region, Wrapper
+from batchwell.dataset.column import Column, Region, Wrapper, read_decoded
 from batchwell.dataset.field import Field, fixed_shape, no_values, owned, shared_shape, summary
 from batchwell.dataset.memory import SAMPLED_ROWS, IndexColumn, MemoryColumn, content_digest
 from batchwell.dataset.ragged import Ragged
@@ -174,6 +174,24 @@ def _write_file(path: Path, results: Results) -> None:
         ) from error
 
 
+def with_kept_rates(inputs: Mapping[str, Column], outputs: Mapping[str, Column]) -> dict[str, Column]:
+    """Give sounds their rate again if a few rows are as long as before. Users' code does not say what it keeps."""
+
+    def lengths(column: Column) -> list[int]:
+        rows = np.linspace(0, len(column) - 1, min(len(column), _PROBED_ROWS), dtype=np.int64)
+        return list(map(len, read_decoded(column, rows, ReadContext())))
+
+    columns = dict(outputs)
+    for name, column in outputs.items():
+        rate = inputs[name].field.rate if name in inputs else None
+        if rate and column.field.rate is None and column.field.kind == "audio" and column.field.shape:
+            # A bad row raises in its own batch.
+            with contextlib.suppress(DataError):
+                if lengths(column) == lengths(inputs[name]):
+                    columns[name] = with_field(column, dataclasses.replace(column.field, rate=rate))
+    return columns
+
+
 def cache(
     columns: Mapping[str, Column], directory: str | os.PathLike[str] | None, transforms: Stages, key: str | None
 ) -> dict[str, Column]:
@@ -186,7 +204,7 @@ def cache(
     if not results.length:
         return {name: MemoryColumn(no_values(column.field), column.field) for name, column in columns.items()}
     if directory is None:
-        return _in_memory(results)
+        return with_kept_rates(columns, _in_memory(results))
     sources = (f"{name} {column.field.classes} {column.cache_key()}" for name, column in columns.items())
     # The probe is compared with an earlier probe, not with the cached rows, since a result may depend on its batch.
     stem = digest(__version__, pipeline.cache_key(key), "" if transforms is None else results.probe(), *sources)
@@ -199,4 +217,4 @@ def cache(
         raise OSError(
             f"{path}: the cache was changed as soon as it was written. Use a folder that nothing else writes to."
         )
-    return cached
+    return with_kept_rates(columns, cached)

@@ -20,7 +20,7 @@ from batchwell.dataset.field import Field, fits, fixed_shape, sample_bytes, shar
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.store import Range
-from batchwell.tools.caching import Results
+from batchwell.tools.caching import Results, with_kept_rates
 from batchwell.transforms.pipeline import Pipeline, Stages
 from batchwell.transforms.transform import BatchContext
 from batchwell.transforms.trial import trial_rows
@@ -201,4 +201,4 @@ def mapped(columns: Mapping[str, Column], transforms: Stages) -> dict[str, Colum
         else:
             field, row_bytes = tried[name]
             results[name] = _MappedColumn(mapping, name, _settled(declared.get(name), field, declared), row_bytes)
-    return results
+    return with_kept_rates(columns, results)

@@ -79,14 +79,15 @@ def test_npy_files_under_plain_names_may_be_samples_or_shards(tmp_path):
     assert [len(data) for data in refused(tmp_path / "*.npy", "one sample or many")] == [3, 15]
 
 
-def test_a_folder_called_parts_does_not_make_the_lines_of_pictures_samples(tmp_path):
-    for folder, shape in {"parts": (32, 48), "chunks": (100, 8), "shards": (32, 48)}.items():
+@pytest.mark.parametrize("shape", [(32, 48), (80, 300), (1600,)])
+def test_of_the_names_of_folders_only_shards_is_evidence(tmp_path, shape):
+    for folder in ("parts", "audio_chunks", "shards"):
         (tmp_path / folder).mkdir()
         for number in range(3):
             np.save(tmp_path / folder / f"{number}.npy", ramp(*shape, dtype="f4"))
-    assert [len(data) for data in refused(tmp_path / "parts" / "*.npy", "may be one sample")] == [3, 96]
-    assert len(bw.open(tmp_path / "chunks" / "*.npy")) == 300
-    assert len(bw.open(tmp_path / "shards" / "*.npy")) == 96
+    for folder in ("parts", "audio_chunks"):
+        assert [len(data) for data in refused(tmp_path / folder / "*.npy", "may be one sample")] == [3, 3 * shape[0]]
+    assert len(bw.open(tmp_path / "shards" / "*.npy")) == 3 * shape[0]
 
 
 @pytest.mark.parametrize(

@@ -239,3 +239,25 @@ def test_a_new_tag_and_given_classes_do_not_make_spaces_divide_the_training_tags
     test = bw.open(tmp_path / "test.csv", multilabel="tags", classes=classes, fields={name: "tags", "label": "label"})
     assert test.fields[name].classes == ("Hernia", "Mass", "No Finding", "Lung Opacity")
     assert values(test, name) == [[0, 0, 1, 0], [0, 0, 0, 1]]
+
+
+def test_a_comma_within_a_training_tag_divides_no_other_split(tmp_path):
+    (tmp_path / "train.csv").write_text('x,tags\n1,"rock, paper|dog"\n')
+    (tmp_path / "val.csv").write_text('x,tags\n1,"rock, paper"\n')
+    assert values(bw.open(tmp_path / "val.csv", multilabel="tags"), "tags") == [[0, 1]]
+
+
+@pytest.mark.parametrize("names", [("trainA", "testA"), ("KDDTrain+", "KDDTest+"), ("TrainImages", "TestImages")])
+def test_a_capital_sets_the_name_of_a_split_apart(tmp_path, names):
+    for name, rows in zip(names, ("1\n2\n", "3\n"), strict=True):
+        (tmp_path / f"{name}.csv").write_text(f"x\n{rows}")
+    data = bw.open(tmp_path / "*.csv")
+    assert [values(data.split(split), "x") for split in data.splits] == [[1, 2], [3]]
+
+
+def test_val_names_the_split_that_a_format_calls_validation(tmp_path):
+    for value, split in enumerate(("train", "val")):
+        (tmp_path / f"{split}.csv").write_text(f"x\n{value}\n")
+    assert values(bw.open(tmp_path / "*.csv", split="val+train"), "x") == [1, 0]
+    with pytest.raises(ValueError, match=r"Unknown split 'eval'\. The choices"):
+        bw.open(tmp_path / "*.csv", split="eval")

@@ -177,7 +177,10 @@ _NAME = "|".join(SPLIT_STAGES)
 _SEPARATOR = "[-_. ]"
 _YEAR = "(?:(?:19|20)[0-9]{2})?"
 _SPLIT = re.compile(f"(?:{_NAME}){_YEAR}", re.IGNORECASE)
-_SPLIT_WORD = re.compile(f"(?<![a-z])(?:{_NAME})(?=(?:set|data)?(?![a-z]))")
+# A capital starts a word too, as in "KDDTrain" and "testA".
+_WORD_START = "(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?=[A-Z][a-z]))"
+_WORD_END = "(?:(?![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
+_SPLIT_WORD = re.compile(f"{_WORD_START}(?i:{_NAME})(?=(?i:set|data)?{_WORD_END})")
 _FIELD_WORDS = "[xy]|[xy]?data|set|labels?|images?|imgs?|features|targets"
 _AFFIXES = (
     re.compile(rf"(?P<split>{_NAME})(?:{_SEPARATOR}?set)?{_SEPARATOR}(?P<field>.+)", re.IGNORECASE),
@@ -196,12 +199,12 @@ def is_split_name(name: str) -> bool:
 
 def split_words(text: str) -> set[str]:
     """Return the words of a path that name splits, in lower case."""
-    return set(_SPLIT_WORD.findall(text.lower()))
+    return set(map(str.lower, _SPLIT_WORD.findall(text)))
 
 
 def without_split_words(text: str) -> str:
     """Return a name in lower case, less the words that name splits."""
-    return _SPLIT_WORD.sub("", text.lower())
+    return _SPLIT_WORD.sub("", text).lower()
 
 
 def distinguishing_letters(name: str) -> str:

@@ -90,6 +90,9 @@ TEXT_HEADING = _any_of(
     "(.*[-_ /])?(text|caption|sentence|prompt|content|question|answer|description|transcript(ion)?)s?[-_ ]?[0-9]?"
 )
 
+# The first of these that a column of tags has divides them.
+TAG_SEPARATORS = "|;, "
+
 TIME_DIMENSION = _any_of("t|times?|dates?|steps?|frames?")
 SAMPLE_DIMENSION = _any_of("(n_?|num_?)?(n|sample|example|record|row|obs|observation|batch|index|event|profile)s?")
 SPACE_DIMENSION = _any_of(

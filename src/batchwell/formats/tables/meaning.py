@@ -122,8 +122,8 @@ class Meaning:
     def _make_tags(self, name: str, classes: Classes | None) -> None:
         pieces = self._having(name)
         cells = [piece.distinct(name) for piece in pieces]
-        have_spaces = self._request.new_names.get(name, name) in self._request.spaced_tags
-        tags_of = tags.split_tags([text for column in cells for text in column.texts], classes, have_spaces)
+        inner_marks = self._request.marks_in_tags.get(self._request.new_names.get(name, name), "")
+        tags_of = tags.split_tags([text for column in cells for text in column.texts], classes, inner_marks)
         if classes is None:
             every_tag = list({tag for cell_tags in tags_of.values() for tag in cell_tags})
             training = (tag for text in self._training_texts(cells) for tag in tags_of[text])

@@ -54,14 +54,15 @@ def read_part(location: Location, finder: ImageFinder, options: TextOptions, is_
     if is_workbook(location):
         options.refuse(("encoding", "separator"), "a workbook")
         return read_workbook(value, finder, options)
+    path = location.required_path()
     if not location.is_file() or (options.encoding is None and first_lines(location) is None):
-        raise DataError(f"{value}: this is not a text file. Leave format= out to have the format found.")
+        raise DataError(f"{path}: this is not a text file. Leave format= out to have the format found.")
     options.refuse(("sheet",), "a text file")
-    if is_json(str(value), first_lines(location) or []):
+    if is_json(str(path), first_lines(location) or []):
         options.refuse(("separator", "header"), "JSON")
         with contextlib.closing(location.file()) as file:
             return read_json(file, options.encoding, options.text)
-    return read_delimited(TextFile(value, options.encoding), finder, options, is_list)
+    return read_delimited(TextFile(path, options.encoding), finder, options, is_list)
 
 
 def _joined(arrays: list[pa.Array]) -> pa.Array:

@@ -15,10 +15,10 @@ from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.ragged import Ragged
 from batchwell.formats.columns.labels import BLANK, MOST_CLASSES, Classes, class_indices, class_name, parse_integer
+from batchwell.formats.layout.words import TAG_SEPARATORS
 from batchwell.formats.tables.distinct import Distinct
 from batchwell.io.context import ReadContext
 
-_SEPARATORS = "|;,"
 _LIST_ITEM = re.compile(r""""((?:[^"\\]|\\.)*+)"|'((?:[^'\\]|\\.)*+)'|([^\s,]+)""")
 _TRUTHS = {"false": 0, "true": 1}
 
@@ -57,19 +57,22 @@ class _MultiHotColumn(Column):
         return digest(self.fingerprint(), *self.field.classes or ())
 
 
-def split_tags(texts: Sequence[str], classes: Classes | None, have_spaces: bool) -> dict[str, list[str]]:
-    """Return the tags in each cell. Spaces divide them only if nothing else does, and none is known to have spaces."""
+def split_tags(texts: Sequence[str], classes: Classes | None, inner_marks: str) -> dict[str, list[str]]:
+    """Return the tags in each cell. They are divided by the first separator in use, other than the `inner_marks`."""
     whole = set(map(class_name, classes or ()))
     divided = [text for text in texts if class_name(text) not in whole]
-    used = (mark for mark in _SEPARATORS if any(mark in text for text in divided))
-    separator = next(used, _SEPARATORS[0] if have_spaces else None)
+    candidates = [mark for mark in TAG_SEPARATORS if mark not in inner_marks]
+    separator = next((mark for mark in candidates if any(mark in text for text in divided)), None)
     are_lists = all(text[0] + text[-1] == "[]" for text in divided if text)
 
     def split(text: str) -> list[str]:
         if are_lists:
             return [re.sub(r"\\(.)", r"\1", "".join(groups)) for groups in _LIST_ITEM.findall(text[1:-1])]
         # pandas writes a lone 3 as 3.0 once the column has a blank.
-        return re.sub(r"^([0-9]+)\.0$", r"\1", text).split(separator)
+        text = re.sub(r"^([0-9]+)\.0$", r"\1", text)
+        if separator in (" ", None):
+            return [text] if " " in inner_marks else text.split()
+        return text.split(separator)
 
     tags = {text: [text] for text in texts}
     return tags | {text: list(filter(None, map(str.strip, split(text)))) for text in divided}
