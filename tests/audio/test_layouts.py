@@ -92,7 +92,9 @@ def test_the_training_split_sets_the_rate(tmp_path, as_pattern):
 def test_a_split_that_is_opened_by_its_own_path_has_the_rate_of_training(tmp_path, names):
     put_sounds(tmp_path / "train", *names)
     put_sounds(tmp_path / "test", *names, rate=8000)
-    with pytest.raises(bw.DataError, match=r"test: 'audio' has 8,000 .* 16,000 in .*train\. .*sample_rate=16000"):
+    with pytest.raises(
+        bw.DataError, match=r"test: 'audio' has 8,000 .* 16,000 samples in .*train\. .*sample_rate=16000"
+    ):
         bw.open(tmp_path / "test")
     assert lengths(bw.open(tmp_path / "test", sample_rate=16_000)) == [2, 4]
     assert lengths(bw.open(tmp_path / "test", sample_rate=8000)) == [1, 2]

@@ -277,7 +277,7 @@ def settled(name: str, columns: Sequence[Column], places: Sequence[str]) -> list
     for column, where in zip(columns, places, strict=True):
         # Parts that are not joined may differ in whether their rate is known.
         if column.field.rate and columns[0].field.rate and column.field.kind == columns[0].field.kind:
-            require_same_sample_rate(name, columns[0].field, column.field, where)
+            require_same_sample_rate(name, columns[0].field, column.field, where, f"in {places[0]}")
     if len({column.field.dtype for column in columns}) == 1 or not all(map(_can_widen, columns)):
         return columns
     dtype = _common_type([column.field for column in columns])

@@ -404,12 +404,13 @@ def shared_concat(parts: Sequence[Column]) -> ConcatColumn:
     return _concats.setdefault(tuple(map(id, parts)), ConcatColumn(parts, field))
 
 
-def require_same_sample_rate(name: str, first: Field, second: Field, where: str) -> None:
+def require_same_sample_rate(name: str, first: Field, second: Field, where: str, first_place: str = "before") -> None:
     """Raise DataError if either field holds sounds, and the second, which is at `where`, has another rate."""
     if first.rate != second.rate and "audio" in (first.kind, second.kind):
+        expected, actual = (f"{field.rate:,.0f}" if field.rate else "an unknown number of" for field in (first, second))
         raise DataError(
-            f"{where}: the field {name!r} is {summary(second)}, but {summary(first)} before. Open each with the same "
-            f"sample_rate={first.rate or second.rate:g}."
+            f"{where}: {name!r} has {actual} samples a second, but {expected} samples {first_place}. Open each with "
+            f"the same sample_rate={first.rate or second.rate:g}."
         )
 
 

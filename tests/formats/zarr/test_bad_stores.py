@@ -96,14 +96,14 @@ def test_a_damaged_chunk_names_its_row_and_key(tmp_path, options):
 )
 def test_bad_metadata_is_named(tmp_path, changes):
     change(write(tmp_path, {"x": X}, 2) / "x/.zarray", **changes)
-    with pytest.raises(bw.DataError, match=r"x/\.zarray: this is not sound|x' holds data that zarr-python cannot open"):
+    with pytest.raises(bw.DataError, match=r"x/\.zarray: this is not valid|x' holds data that zarr-python cannot open"):
         bw.open(tmp_path)
 
 
 def test_a_chunk_length_of_zero_is_refused(tmp_path):
     change(write(tmp_path, {"x": X}, 2) / "x/.zarray", chunks=[0, 3])
     # Recent releases of zarr-python read the 0 as 1, and the chunks of that shape are then absent.
-    with pytest.raises(bw.DataError, match=r"x/\.zarray: this is not sound|7 of the 8 rows of 'x' were never written"):
+    with pytest.raises(bw.DataError, match=r"x/\.zarray: this is not valid|7 of the 8 rows of 'x' were never written"):
         bw.open(tmp_path)
 
 
