@@ -23,9 +23,9 @@ from batchwell.io.urls import is_url
 _MOST_RATE = 1_000_000
 
 OptionsT = TypeVar("OptionsT", covariant=True)
-# A file is "alone", or one of several. Their names mark them as "shards", put several in each of some "splits", or
-# leave them "unnamed".
-FileSetKind: TypeAlias = Literal["alone", "shards", "splits", "unnamed"]
+# A file is "alone", or one of several. Their names show them to be "shards", say only that they are "likely shards"
+# (as a folder called parts does, or several files in each split), or leave them "unnamed".
+FileSetKind: TypeAlias = Literal["alone", "shards", "likely shards", "unnamed"]
 
 
 @dataclass(frozen=True)

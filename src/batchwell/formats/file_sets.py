@@ -25,7 +25,16 @@ from batchwell.formats.layout.names import (
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.shards import folder_files, folder_of_given, names_of_given, split_of_each
 from batchwell.formats.layout.signatures import refuse_versioned_table
-from batchwell.formats.layout.words import ANNOTATION, FIELD, LABEL, SHARD, SHARD_FOLDER, TEXT_FILE, has_word
+from batchwell.formats.layout.words import (
+    ANNOTATION,
+    FIELD,
+    LABEL,
+    LIKELY_SHARD_FOLDER,
+    SHARD,
+    SHARD_FOLDER,
+    TEXT_FILE,
+    has_word,
+)
 from batchwell.io.paths import exists, matches, scan, survey
 from batchwell.io.store import Unlisted
 from batchwell.io.urls import as_path, is_url, scrubbed
@@ -209,7 +218,8 @@ def file_set_kind(paths: Sequence[Path]) -> FileSetKind:
     splits = split_of_each([path.name for path in paths], by_hub_names=False)
     if splits and max(Counter(splits).values()) == 1:
         return "shards"
-    return "splits" if splits else "unnamed"
+    are_parts = all(has_word(path.parent.name, LIKELY_SHARD_FOLDER) for path in paths)
+    return "likely shards" if splits or are_parts else "unnamed"
 
 
 def in_time_order(sources: Sequence[Source]) -> list[Source]:

@@ -79,15 +79,21 @@ def test_npy_files_under_plain_names_may_be_samples_or_shards(tmp_path):
     assert [len(data) for data in refused(tmp_path / "*.npy", "one sample or many")] == [3, 15]
 
 
-@pytest.mark.parametrize("shape", [(32, 48), (80, 300), (1600,)])
-def test_of_the_names_of_folders_only_shards_is_evidence(tmp_path, shape):
-    for folder in ("parts", "audio_chunks", "shards"):
-        (tmp_path / folder).mkdir()
-        for number in range(3):
-            np.save(tmp_path / folder / f"{number}.npy", ramp(*shape, dtype="f4"))
-    for folder in ("parts", "audio_chunks"):
-        assert [len(data) for data in refused(tmp_path / folder / "*.npy", "may be one sample")] == [3, 3 * shape[0]]
-    assert len(bw.open(tmp_path / "shards" / "*.npy")) == 3 * shape[0]
+def _glob_in(folder, shape):
+    folder.mkdir()
+    for number in range(3):
+        np.save(folder / f"{number}.npy", ramp(*shape, dtype="f4"))
+    return folder / "*.npy"
+
+
+@pytest.mark.parametrize(("folder", "shape"), [("parts", (32, 48)), ("chunks", (80, 300)), ("audio_chunks", (1600,))])
+def test_the_name_of_a_folder_cuts_no_picture_or_clip_into_rows(tmp_path, folder, shape):
+    assert [len(data) for data in refused(_glob_in(tmp_path / folder, shape), "may be one sample")] == [3, 3 * shape[0]]
+
+
+@pytest.mark.parametrize(("folder", "shape"), [("parts", (100, 8)), ("shards", (32, 48))])
+def test_a_folder_of_parts_or_shards_holds_rows(tmp_path, folder, shape):
+    assert len(bw.open(_glob_in(tmp_path / folder, shape))) == 3 * shape[0]
 
 
 @pytest.mark.parametrize(

@@ -358,7 +358,7 @@ class ArrayLayout:
     def _refuse_pictures(self, arrays: Collection[ArrayInfo]) -> None:
         if not arrays or self._are_rows_stated(arrays):
             return
-        is_among_others = self._request.file_set in ("splits", "unnamed")
+        is_among_others = self._request.file_set in ("likely shards", "unnamed")
         if evidence.is_one_picture(arrays) or (is_among_others and evidence.could_be_one_sample(arrays)):
             raise self._one_sample_refusal(arrays, "the file may be one sample")
 

@@ -25,8 +25,10 @@ HUB_SPLITS = {
 }
 # A file whose name has one of these words holds many rows.
 SHARD = _any_of("(shard|part|chunk|batch|block)s?")
-# So does each file in such a folder. Others, such as "parts" or "chunks", may as well hold samples.
+# So does each file in a folder of the first name, and in one of the second unless it is shaped like a picture. A folder
+# called "chunks" or "blocks" as often holds clips or patches.
 SHARD_FOLDER = _any_of("shards?")
+LIKELY_SHARD_FOLDER = _any_of("parts?")
 # A numbered group or array with one of these words is one sample.
 SAMPLE = _any_of(
     "(sample|example|item|record|rec|row|id|entry|event|instance|image|img|frame|video|clip|utt|doc|patient|subject|"
