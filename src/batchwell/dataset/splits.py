@@ -17,7 +17,7 @@ from batchwell.errors import DataError, listing, unknown
 _TERM = re.compile(r"(?P<name>[^\[\]]+)(?:\[(?P<slice>[^\[\]]*)\])?")
 _BOUND = re.compile(r"(?P<number>-?[0-9]{1,18}(?:_[0-9]{1,18}){0,8}(?:\.[0-9]{1,18})?)(?P<unit>%|shard|)")
 _FORMS = "Write a split as train, train[:100], train[10%:50%], train[1shard] or all, and join several with +."
-_VALIDATION_NAMES = ("validation", "valid", "val", "dev")
+VALIDATION_NAMES = ("validation", "valid", "val", "dev")
 # Windows and tokens may number billions, so only this many on each side of a cut are checked for shared data.
 _CHECKED_WINDOWS, _CHECKED_ROWS = 1 << 19, 1 << 24
 # A percentage moves by at most this share of the rows, to a place where it parts no rows that share data.
@@ -100,8 +100,8 @@ def _slice_rows(text: str, table: Table) -> range:
 
 def _stored_name(source: Source, name: str) -> str:
     """Let "val" stand for "validation", as some formats rename the split of `val.csv`, and so for its other names."""
-    synonyms = [split for split in source.splits if split in _VALIDATION_NAMES]
-    return synonyms[0] if name in _VALIDATION_NAMES and len(synonyms) == 1 else name
+    synonyms = [split for split in source.splits if split in VALIDATION_NAMES]
+    return synonyms[0] if name in VALIDATION_NAMES and len(synonyms) == 1 else name
 
 
 def _named(source: Source, name: str) -> Table:

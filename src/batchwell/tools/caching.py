@@ -34,6 +34,10 @@ _Batch = tuple[dict[str, Values], dict[str, Field]]
 _PROBED_ROWS = 16
 
 
+def _spaced_rows(length: int) -> Rows:
+    return np.linspace(0, length - 1, min(length, _PROBED_ROWS), dtype=np.int64)
+
+
 def _refuse_objects(name: str, field: Field) -> None:
     if field.dtype.hasobject:
         raise DataError(
@@ -75,7 +79,7 @@ class Results:
 
     def probe(self) -> str:
         """Return a digest of a few evenly spaced results, which shows a change in a file that a transform reads."""
-        return self._digest(np.linspace(0, self.length - 1, min(self.length, _PROBED_ROWS), dtype=np.int64))
+        return self._digest(_spaced_rows(self.length))
 
     def refuse_random(self, caller: str) -> None:
         """Raise ValueError, which says that `caller` would freeze them, if the transforms draw random numbers."""
@@ -178,8 +182,7 @@ def with_kept_rates(inputs: Mapping[str, Column], outputs: Mapping[str, Column])
     """Give sounds their rate again if a few rows are as long as before. Users' code does not say what it keeps."""
 
     def lengths(column: Column) -> list[int]:
-        rows = np.linspace(0, len(column) - 1, min(len(column), _PROBED_ROWS), dtype=np.int64)
-        return list(map(len, read_decoded(column, rows, ReadContext())))
+        return list(map(len, read_decoded(column, _spaced_rows(len(column)), ReadContext())))
 
     columns = dict(outputs)
     for name, column in outputs.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from batchwell.dataset.field import MASK_WORDS
+from batchwell.dataset.splits import VALIDATION_NAMES
 
 
 def _any_of(pattern: str) -> re.Pattern[str]:
@@ -14,13 +15,13 @@ def _any_of(pattern: str) -> re.Pattern[str]:
 # Splits are listed in this order.
 SPLIT_STAGES = (
     "training|train_?val|train",
-    "validation|valid|val|dev",
+    "|".join(VALIDATION_NAMES),
     "evaluation|eval|testing|test|holdout|unlabell?ed",
 )
 _TRAINING = _any_of("train(ing)?(set|data)?")
 HUB_SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(VALIDATION_NAMES, "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
 # A file whose name has one of these words holds many rows.
