@@ -133,7 +133,7 @@ class CutDocuments(PackingPlan):
         self.identity = digest("cut", length, overlap, self._marks)
 
     def _first_positions(self, rows: Rows) -> Rows:
-        return (part_at(self._marks, rows * self._length)) * self._step
+        return part_at(self._marks, rows * self._length) * self._step
 
     def _pieces(self, rows: Rows) -> Pieces:
         row_starts, first_positions = rows * self._length, self._first_positions(rows)

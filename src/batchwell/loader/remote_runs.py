@@ -19,7 +19,7 @@ class Sharing(NamedTuple):
 
     # Whether its order may be one of blocks. A full shuffle's or a sampler's may not.
     in_blocks: bool = True
-    # Whether other ranks take some of the rows. RemoteRuns that are kept would then have each rank fetch them all.
+    # Whether other ranks take some of the rows. Runs that are kept would then have each rank fetch them all.
     among_ranks: bool = False
 
 
